@@ -1,0 +1,59 @@
+//! The element types.
+
+/// An element type. Integers have no sign: the operations do. Pointers have no pointee: loads and stores do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Scalar {
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    /// No infinity; the largest value is 448.
+    F8E4M3,
+    F8E5M2,
+    F16,
+    BF16,
+    F32,
+    F64,
+    Ptr,
+}
+
+impl Scalar {
+    pub const fn bits(self) -> u32 {
+        match self {
+            Self::I1 => 1,
+            Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 8,
+            Self::I16 | Self::F16 | Self::BF16 => 16,
+            Self::I32 | Self::F32 => 32,
+            Self::I64 | Self::F64 | Self::Ptr => 64,
+        }
+    }
+
+    /// The size in memory, where a boolean takes a byte.
+    pub const fn bytes(self) -> u32 {
+        self.bits().div_ceil(8)
+    }
+
+    pub const fn is_int(self) -> bool {
+        matches!(self, Self::I1 | Self::I8 | Self::I16 | Self::I32 | Self::I64)
+    }
+
+    pub const fn is_float(self) -> bool {
+        !self.is_int() && !matches!(self, Self::Ptr)
+    }
+
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+    }
+
+    /// Drops the bits that this type does not have.
+    pub const fn truncate(self, bits: u64) -> u64 {
+        bits & (u64::MAX >> (64 - self.bits()))
+    }
+
+    /// Reads a bit pattern as a two's-complement integer of this width.
+    pub const fn signed(self, bits: u64) -> i64 {
+        let spare = 64 - self.bits();
+        (bits << spare) as i64 >> spare
+    }
+}

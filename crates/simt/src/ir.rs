@@ -1,0 +1,261 @@
+//! The instructions of the thread IR. Each is one PTX instruction, or a fixed idiom of a few.
+//!
+//! Registers are untyped bits and may be assigned many times. Control flow is structured, and every branch is
+//! uniform over its warp: lanes differ only through an instruction's guard.
+
+use smallvec::SmallVec;
+use smalti_num::{
+    AtomicOp, BinaryOp, CacheHint, CastOp, CompareOp, Eviction, MemoryOrder, MemoryScope, Scalar, UnaryOp,
+};
+
+/// An index into [`Kernel::registers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Reg(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RegClass {
+    Pred,
+    /// Also holds the 8-bit types, zero-extended.
+    B16,
+    B32,
+    B64,
+}
+
+impl RegClass {
+    pub const fn of(ty: Scalar) -> Self {
+        match ty.bits() {
+            1 => Self::Pred,
+            8 | 16 => Self::B16,
+            32 => Self::B32,
+            _ => Self::B64,
+        }
+    }
+}
+
+/// Any input may be an immediate: a zero-extended bit pattern of the type that the instruction expects there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Operand {
+    Reg(Reg),
+    Imm(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Special {
+    /// Blocks have one axis.
+    ThreadId,
+    BlockId(u8),
+    GridSize(u8),
+    /// The address of the block's shared memory, a multiple of 1024.
+    SharedBase,
+}
+
+/// Global addresses have 64 bits, shared ones 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Space {
+    Global,
+    Shared,
+}
+
+/// A load or store of 1, 2 or 4 words at `address + offset`, aligned to its whole size of at most 16 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    pub space: Space,
+    /// 1 (then alone, in a B16 register), 2, 4 or 8.
+    pub word_bytes: u32,
+    pub offset: i32,
+    pub volatile: bool,
+    pub cache: Option<CacheHint>,
+    pub eviction: Option<Eviction>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ShuffleMode {
+    /// Reads the lane with this number.
+    Index,
+    /// Reads the lane whose number is ours XOR this.
+    Butterfly,
+}
+
+/// One `wgmma.mma_async` of shape 64 x `n` x (32 bytes of K). The accumulators are I32 for I8, and otherwise F32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Wgmma {
+    pub n: u32,
+    /// F16, BF16, F32 (read as tf32), an FP8 type or I8 (signed).
+    pub a: Scalar,
+    pub b: Scalar,
+    /// Whether M, not K, is contiguous in shared memory. 16-bit types only.
+    pub a_transposed: bool,
+    pub b_transposed: bool,
+}
+
+/// What an instruction does, as `outputs = (inputs)`.
+///
+/// Arithmetic exists for I16, I32, I64, F32 and F64; `And`, `Or` and `Xor` also for I1; and `FAdd`, `FSub`, `FMul`
+/// and `Fma` also for F16 and BF16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// `x = (y)`, of any class.
+    Move,
+    /// A B32.
+    Special(Special),
+    /// The kernel parameter with this index. For a tensor map, its generic address.
+    Param(u32),
+    /// All but `Exp`.
+    Unary(UnaryOp, Scalar),
+    /// All but `FRem`. A shift's count is a B32 whatever the type.
+    Binary(BinaryOp, Scalar),
+    Compare(CompareOp, Scalar),
+    /// `(condition, if_true, if_false)`, of any class but `Pred`.
+    Select,
+    Fma(Scalar),
+    /// `B64 = (a, b)`: the full product of two I32.
+    MulWide {
+        signed: bool,
+    },
+    /// `(op, from, to)`: between I16, I32 and I64; between F32 and each of F16, BF16 and F64; from F64 to F16 and
+    /// BF16; and between I32 or I64 and F32 or F64. Never `Bitcast`.
+    Cast(CastOp, Scalar, Scalar),
+    /// `pair = (low, high)`: two F32 rounded to this type. A B32 for F16 and BF16; a B16, saturated, for FP8.
+    NarrowPair(Scalar),
+    /// `B32 = (B16)`: two values of this FP8 type as two F16.
+    WidenPair(Scalar),
+    /// `whole = (low, high)`: two B16 as a B32, or two B32 as a B64.
+    Pack,
+    /// `low, high = (whole)`
+    Unpack,
+    /// `B32 = (value, lane)`, over the whole warp.
+    Shuffle(ShuffleMode),
+    /// A predicate that holds in one lane of the warp, always the same.
+    Elect,
+
+    /// `words... = (address)`. A lane whose guard is false keeps what the outputs held.
+    Load(Access),
+    /// `(address, words...)`
+    Store(Access),
+    /// `old = (address, value)` or `(address, expected, value)`, in global memory. `old` may be left out.
+    Atomic {
+        op: AtomicOp,
+        ty: Scalar,
+        order: MemoryOrder,
+        scope: MemoryScope,
+    },
+    /// `(address, 1, 2 or 4 words)`: `stmatrix.m8n8` of 16-bit elements.
+    StoreMatrix {
+        offset: i32,
+    },
+
+    /// `(id, threads)`: `bar.sync`.
+    BarrierSync,
+    /// `(id, threads)`: `bar.arrive`.
+    BarrierArrive,
+    /// `(address, arrivals)`
+    MbarrierInit,
+    /// `(address)`
+    MbarrierArrive,
+    /// `(address, bytes)`: expects that many more bytes of bulk copies, then arrives.
+    MbarrierArriveExpect,
+    /// `(address, parity)`: spins until the phase with that parity has completed.
+    MbarrierWait,
+    /// `fence.proxy.async.shared::cta`: orders ordinary accesses to shared memory before those of TMA and WGMMA.
+    /// It must lie between the two: in the writer before it synchronises, or in the reader after.
+    FenceAsyncProxy,
+    /// `fence.mbarrier_init.release.cluster`
+    FenceMbarrierInit,
+
+    /// `(shared, global, source_bytes)`: `cp.async` of 4, 8 or 16 bytes. Those past `source_bytes` become zero.
+    CopyAsync {
+        bytes: u32,
+    },
+    /// `(mbarrier)`: keeps its phase open until this thread's earlier `CopyAsync`s are done, without counting as
+    /// one of its arrivals (`cp.async.mbarrier.arrive` with no `.noinc`).
+    CopyAsyncArrive,
+    /// Waits for all of this thread's `CopyAsync`s.
+    CopyAsyncWaitAll,
+    /// `(shared, mbarrier, map, coordinates...)`, with signed coordinates.
+    TensorLoad,
+    /// `(shared, map, coordinates...)`, with none negative; part of the thread's open bulk group.
+    TensorStore,
+    BulkCommit,
+    /// Waits until at most `pending` of this thread's bulk groups are unfinished, or still read shared memory.
+    BulkWait {
+        pending: u32,
+        reads_only: bool,
+    },
+    /// `(map)`
+    PrefetchTensorMap,
+
+    WgmmaFence,
+    /// `accumulators... = (keep, b, a...)`. It adds to the accumulators if the predicate `keep` holds, and otherwise
+    /// overwrites them. `b` is a matrix descriptor; `a` is one too, or the four B32 of a register fragment.
+    Wgmma(Wgmma),
+    WgmmaCommit,
+    /// Waits until at most this many committed groups are in flight.
+    WgmmaWait(u32),
+
+    /// `setmaxnreg.inc`, by a whole warpgroup.
+    GrowRegisters(u32),
+    /// `setmaxnreg.dec`
+    ShrinkRegisters(u32),
+    /// `griddepcontrol.wait`
+    AwaitPriorGrid,
+    /// `griddepcontrol.launch_dependents`
+    StartNextGrid,
+}
+
+/// A line of the user's source; line 0 means unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SourceLine {
+    /// An index into [`Kernel::files`].
+    pub file: u32,
+    pub line: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Inst {
+    pub op: Op,
+    pub outputs: SmallVec<[Reg; 2]>,
+    pub inputs: SmallVec<[Operand; 3]>,
+    /// Only the lanes where this predicate holds execute the instruction.
+    pub guard: Option<Reg>,
+    pub source: SourceLine,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stmt {
+    Inst(Inst),
+    If {
+        condition: Reg,
+        then: Vec<Stmt>,
+        otherwise: Vec<Stmt>,
+    },
+    /// Runs `body`, and again while `repeat` holds at its end.
+    Loop {
+        body: Vec<Stmt>,
+        repeat: Reg,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParamKind {
+    B32,
+    B64,
+    /// 128 bytes, aligned to 64.
+    TensorMap,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    /// Any text: printers make a legal symbol of it.
+    pub name: String,
+    pub params: Vec<ParamKind>,
+    /// In a block.
+    pub threads: u32,
+    /// How many blocks must fit on a multiprocessor, which caps the registers that a thread starts with.
+    pub resident_blocks: Option<u32>,
+    pub shared_bytes: u32,
+    /// Whether the assembler may fuse an `FMul` into an `FAdd` or `FSub`.
+    pub fuse_multiply_add: bool,
+    pub registers: Vec<RegClass>,
+    pub files: Vec<String>,
+    pub body: Vec<Stmt>,
+}
