@@ -1,0 +1,1 @@
+"""Kernels as Python objects, and their launches."""
