@@ -1,0 +1,1 @@
+//! Tools for changing a function in place.

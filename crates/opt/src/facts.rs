@@ -1,0 +1,1 @@
+//! What is known about the values along each axis of a tile.

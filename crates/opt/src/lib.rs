@@ -1,0 +1,4 @@
+//! Rewrites and analyses of the tile IR that know no target.
+
+pub mod edit;
+pub mod facts;
