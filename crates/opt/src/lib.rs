@@ -2,3 +2,5 @@
 
 pub mod edit;
 pub mod facts;
+pub mod poly;
+pub mod view;
