@@ -1,0 +1,78 @@
+//! What the front end is given, and what it asks of the program that a kernel lives in.
+
+use crate::DType;
+
+/// Names one of a host's objects. The host chooses the numbers, and gives one object the same number every time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(pub u32);
+
+/// A value known at compile time.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Constant {
+    None,
+    Bool(bool),
+    Int(i128),
+    Float(f64),
+    Str(String),
+    DType(DType),
+    Tuple(Vec<Constant>),
+    /// Part of the language, by its dotted path inside the `language` module: `load`, `extra.libdevice`, or the
+    /// empty path for the module itself.
+    Language(String),
+    /// A `@jit` function.
+    Function(Handle),
+    /// Anything else: a module, an enum member, a helper to call at compile time.
+    Object(Handle),
+}
+
+/// What a kernel is specialised on, for one of its parameters.
+///
+/// Each `Value` becomes one parameter of the compiled function, in the order of the kernel's parameters and, within
+/// one, in the order of the fields here.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Argument {
+    /// A run-time number or pointer. `divisor` is a power of two that divides the integer, or the address.
+    Value { dtype: DType, divisor: u32 },
+    Constant(Constant),
+    Tuple(Vec<Argument>),
+    /// A tensor descriptor made on the host. `base` is a pointer; `shape` and `strides` are integers, each a `Value`
+    /// or a `Constant`, one for each axis of `block_shape`. Strides count elements.
+    Descriptor {
+        base: Box<Argument>,
+        shape: Vec<Argument>,
+        strides: Vec<Argument>,
+        block_shape: Vec<u32>,
+        pads_with_nan: bool,
+    },
+}
+
+/// The text of one function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// One unindented `def`.
+    pub text: String,
+    pub file: String,
+    /// The line of `file` that holds the first line of `text`, counting from 1.
+    pub first_line: u32,
+}
+
+/// The program around a kernel. It is asked only about names in live code, and its errors are sentences for the user.
+pub trait Host {
+    fn source(&mut self, function: Handle) -> Result<Source, String>;
+
+    /// What `name` means in the closure or the module of `function`, if anything. Python's builtins do not count.
+    fn global(&mut self, function: Handle, name: &str) -> Result<Option<Constant>, String>;
+
+    /// The default value of a parameter that has one.
+    fn default(&mut self, function: Handle, parameter: &str) -> Result<Constant, String>;
+
+    fn attribute(&mut self, object: Handle, name: &str) -> Result<Option<Constant>, String>;
+
+    fn call(&mut self, object: Handle, args: &[Constant], keywords: &[(&str, Constant)]) -> Result<Constant, String>;
+
+    /// Applies the function `name` of Python's `operator` module to operands of which one is an `Object`.
+    fn operator(&mut self, name: &str, operands: &[Constant]) -> Result<Constant, String>;
+
+    /// Shows a line from `static_print`.
+    fn print(&mut self, line: &str);
+}

@@ -1,0 +1,15 @@
+"""The tile language, name for name `triton.language`. Its functions run only inside `@jit` kernels."""
+
+from __future__ import annotations
+
+from . import core as core
+from . import extra as extra
+from . import math as math
+from . import standard as standard
+from .core import *  # noqa: F403
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    def __getattr__(name: str) -> Any: ...  # noqa: ANN401

@@ -1,0 +1,3 @@
+"""Another name for `extra.libdevice`."""
+
+from ..libdevice import *  # noqa: F403

@@ -1,0 +1,13 @@
+"""The functions that Triton keeps in `language.standard`."""
+
+from ._builtin import builtins
+
+globals().update(
+    builtins(
+        "",
+        """
+        _log2 argmax argmin bitonic_merge cdiv cumprod cumsum flip interleave max min ravel reduce_or sigmoid softmax
+        sort sum swizzle2d topk xor_sum zeros zeros_like
+        """,
+    )
+)
