@@ -30,6 +30,16 @@ impl RegClass {
             _ => Self::B64,
         }
     }
+
+    /// The bits that a register of this class has.
+    pub(crate) const fn mask(self) -> u64 {
+        match self {
+            Self::Pred => 1,
+            Self::B16 => 0xffff,
+            Self::B32 => 0xffff_ffff,
+            Self::B64 => u64::MAX,
+        }
+    }
 }
 
 /// Any input may be an immediate: a zero-extended bit pattern of the type that the instruction expects there.
@@ -45,8 +55,11 @@ pub enum Special {
     ThreadId,
     BlockId(u8),
     GridSize(u8),
-    /// The address of the block's shared memory, a multiple of 1024.
+    /// The address of the block's shared memory, a multiple of 1024. In a cluster its high bits tell the blocks
+    /// apart, so a matrix descriptor must take only the low 18.
     SharedBase,
+    /// The block's place in its cluster.
+    ClusterRank,
 }
 
 /// Global addresses have 64 bits, shared ones 32.
@@ -86,6 +99,18 @@ pub struct Wgmma {
     /// Whether M, not K, is contiguous in shared memory. 16-bit types only.
     pub a_transposed: bool,
     pub b_transposed: bool,
+}
+
+impl Wgmma {
+    /// Whether the instruction exists with this `n` for operands of type `ty`.
+    pub const fn has_width(ty: Scalar, n: u32) -> bool {
+        let step = if matches!(ty, Scalar::I8) && n > 32 { 16 } else { 8 };
+        n >= 8 && n <= 256 && n.is_multiple_of(step)
+    }
+
+    pub(crate) const fn k(self) -> u32 {
+        32 / self.a.bytes()
+    }
 }
 
 /// What an instruction does, as `outputs = (inputs)`.
@@ -148,10 +173,14 @@ pub enum Op {
     BarrierSync,
     /// `(id, threads)`: `bar.arrive`.
     BarrierArrive,
+    /// Waits for every thread of the cluster that has not exited.
+    ClusterSync,
     /// `(address, arrivals)`
     MbarrierInit,
     /// `(address)`
     MbarrierArrive,
+    /// `(address, rank)`: arrives on the mbarrier at the same place in that block of the cluster.
+    MbarrierArriveRemote,
     /// `(address, bytes)`: expects that many more bytes of bulk copies, then arrives.
     MbarrierArriveExpect,
     /// `(address, parity)`: spins until the phase with that parity has completed.
@@ -173,6 +202,9 @@ pub enum Op {
     CopyAsyncWaitAll,
     /// `(shared, mbarrier, map, coordinates...)`, with signed coordinates.
     TensorLoad,
+    /// `(shared, mbarrier, mask, map, coordinates...)`: a `TensorLoad` into each block of the cluster whose bit is set
+    /// in the B16 `mask`. The tile and the mbarrier lie at the same place in each.
+    TensorLoadMulticast,
     /// `(shared, map, coordinates...)`, with none negative; part of the thread's open bulk group.
     TensorStore,
     BulkCommit,
@@ -250,6 +282,8 @@ pub struct Kernel {
     pub params: Vec<ParamKind>,
     /// In a block.
     pub threads: u32,
+    /// How many blocks, neighbours along axis 0 of the grid, run together as a cluster: 1 or 2.
+    pub cluster: u32,
     /// How many blocks must fit on a multiprocessor, which caps the registers that a thread starts with.
     pub resident_blocks: Option<u32>,
     pub shared_bytes: u32,

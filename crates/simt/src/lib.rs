@@ -1,7 +1,11 @@
 //! The thread IR: what one GPU thread executes, as low as the hardware. It knows nothing of tiles.
 
 mod ir;
+pub mod ptx;
 mod tensor_map;
+mod text;
+mod verify;
 
 pub use ir::*;
 pub use tensor_map::{Argument, Swizzle, TensorMap};
+pub use verify::{VerifyError, verify};

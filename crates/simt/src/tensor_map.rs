@@ -28,7 +28,8 @@ impl Swizzle {
 
 /// A tiled tensor map, as `cuTensorMapEncodeTiled` takes it. Axis 0 is the contiguous one.
 ///
-/// Elements are unsigned integers; outside the extents they read as zero and are not written.
+/// Elements are unsigned integers; outside the extents they read as zero and are not written. But a store writes
+/// whole 16-byte chunks, so it must not reach the end of a row whose length is no multiple of 16 bytes.
 /// Addresses wrap at 64 bits.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorMap {
