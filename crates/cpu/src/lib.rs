@@ -2,11 +2,17 @@
 //!
 //! It calls no C compiler and loads no library: the runtime does both.
 
+mod alias;
+mod arena;
+mod c;
+mod emit;
+mod index;
 mod options;
+mod plan;
 mod pool;
 
 use smalti_ir::Func;
-use smalti_ir::launch::{Assumptions, Launch};
+use smalti_ir::launch::{Assumptions, Launch, Oracle};
 
 pub use options::{Options, Vectors};
 pub use pool::{run, threads};
@@ -35,11 +41,33 @@ pub struct Compiled {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("{0} is not supported on the CPU")]
-    Unsupported(String),
+    #[error("a program's tiles take {0} bytes, and the limit on the CPU is {MAX_ARENA_BYTES}; use smaller tiles")]
+    TilesTooLarge(u64),
+    #[error("a tile has {0} axes, and the limit on the CPU is {MAX_RANK}")]
+    TooManyAxes(usize),
 }
 
+const MAX_ARENA_BYTES: u64 = 1 << 30;
+const MAX_RANK: usize = 32;
+
 /// Compiles optimised, verified IR for every launch that resembles `sample`.
-pub fn compile(func: &Func, _options: &Options, _sample: &dyn Launch) -> Result<Compiled, Error> {
-    Err(Error::Unsupported(format!("kernel `{}`", func.name)))
+pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Compiled, Error> {
+    let insts = func.insts_within(func.body);
+    let ranks = insts.iter().flat_map(|&inst| &func[inst].results).map(|&result| func.ty(result).rank());
+    if let Some(rank) = ranks.max().filter(|&rank| rank > MAX_RANK) {
+        return Err(Error::TooManyAxes(rank));
+    }
+    let mut oracle = Oracle::new(sample);
+    let plan = plan::Plan::new(func, &mut oracle);
+    let kernel = emit::kernel(func, &plan, options);
+    if kernel.arena_bytes > MAX_ARENA_BYTES {
+        return Err(Error::TilesTooLarge(kernel.arena_bytes));
+    }
+    Ok(Compiled {
+        source: c::link(&kernel.code, options.vectors),
+        assumptions: oracle.finish(),
+        arguments: func.params.len(),
+        arena_bytes: kernel.arena_bytes as usize,
+        work: kernel.work,
+    })
 }

@@ -13,6 +13,15 @@ pub enum Vectors {
 }
 
 impl Vectors {
+    /// How many 32-bit lanes a register has.
+    pub(crate) fn lanes(self) -> u32 {
+        match self {
+            Self::Avx512 => 16,
+            Self::Avx2 => 8,
+            Self::Portable => 4,
+        }
+    }
+
     /// Whether this processor can run them.
     pub fn are_available(self) -> bool {
         #[cfg(target_arch = "x86_64")]
@@ -50,13 +59,15 @@ impl Options {
     /// They name a library, so they go after the source file.
     pub fn compiler_flags(&self) -> Vec<&'static str> {
         let mut flags = vec!["-std=gnu11", "-O2", "-shared", "-fPIC", "-pipe", "-w", "-fwrapv", "-fno-strict-aliasing"];
-        flags.extend(["-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize"]);
+        // Portable C cannot ask for a fused multiply-add only where the machine has one, so the compiler chooses.
+        let contracts = self.vectors == Vectors::Portable && self.fuse_multiply_add;
+        flags.extend([if contracts { "-ffp-contract=fast" } else { "-ffp-contract=off" }, "-fno-math-errno"]);
         flags.extend(match self.vectors {
             Vectors::Avx512 => &["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"][..],
             Vectors::Avx2 => &["-mavx2", "-mfma", "-mf16c"],
             Vectors::Portable => &[],
         });
-        flags.push("-lm");
+        flags.extend(["-fno-tree-vectorize", "-lm"]);
         flags
     }
 }

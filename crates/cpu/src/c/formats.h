@@ -1,0 +1,99 @@
+// The narrow float formats, to and from F32. Each is held as a bit pattern in 32 bits.
+
+//@ from_bf16
+INLINE $T from_bf16_$T($U h) { return as_$T(h << 16); }
+
+//@ to_bf16
+INLINE $U to_bf16_$T($T x) {
+  $U b = bits_$T(x);
+  return select_$U(holds_$U(x != x), splat_$U(0x7fff), (b + 0x7fff + (b >> 16 & 1)) >> 16);
+}
+
+//@ from_half avx x16
+INLINE $T from_half_$T($U h) { $T r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(pack_u16$x(h))); return r; }
+//@ from_half avx x8
+INLINE $T from_half_$T($U h) { $T r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(pack_u16$x(h))); return r; }
+//@ from_half
+INLINE $T from_half_$T($U h) {
+  $I size = ($I)(h & 0x7fff);
+  $U normal = (($U)size << 13) + (112u << 23) | (holds_$U(size >= 0x7c00) & 0x7f800000);
+  return as_$T(select_$U(holds_$U(size < 0x400), bits_$T(convert_$T(size) * 0x1p-24f), normal) | (h & 0x8000) << 16);
+}
+
+//@ to_half avx x16
+INLINE $U to_half_$T($T x) { return convert_half_$T(x); }
+//@ to_half avx x8
+INLINE $U to_half_$T($T x) { return convert_half_$T(x); }
+//@ to_half
+INLINE $U to_half_$T($T x) { return to_format_$T(x, 16, 10, 15, 0x7c00); }
+
+//@ convert_half
+INLINE $U convert_half_$T($T x) {
+  u16$x packed;
+  $U r;
+  __asm__("vcvtps2ph $=0, %1, %0" : "=v"(packed) : "v"(x));
+  __asm__("vpmovzxwd %1, %0" : "=v"(r) : "v"(packed));
+  return select_$U(holds_$U(x != x), splat_$U(0x7fff), r);
+}
+
+//@ from_e5m2
+INLINE $T from_e5m2_$T($U b) { return from_half_$T(b << 8); }
+
+//@ to_e5m2
+INLINE $U to_e5m2_$T($T x) { return to_format_$T(x, 8, 2, 15, 0x7b); }
+
+// In an F16's fields the bias is 8 too large, for denormals too. Adding one carries only out of the NaN's pattern,
+// and sets the top bit of the F16's exponent.
+//@ from_e4m3
+INLINE $T from_e4m3_$T($U b) {
+  $U size = b & 0x7f;
+  return from_half_$T((b & 0x80) << 8 | (size | ((size + 1) & 0x80)) << 7) * 256.0f;
+}
+
+//@ to_e4m3
+INLINE $U to_e4m3_$T($T x) { return to_format_$T(x, 8, 3, 7, 0x7e); }
+
+// Rounds to nearest even. A denormal result is rounded by adding a number whose last place is the format's least.
+//@ to_format
+INLINE $U to_format_$T($T x, u32 width, u32 fraction, u32 bias, i32 overflow) {
+  const u32 dropped = 23 - fraction, magic = (127 + 24 - bias - fraction) << 23;
+  $U size = bits_$T(x) & 0x7fffffff;
+  $U normal = (size - ((127 - bias) << 23) + ((1u << (dropped - 1)) - 1) + (size >> dropped & 1)) >> dropped;
+  $U denormal = bits_$T(as_$T(size) + as_f32(magic)) - magic;
+  $U r = select_$U(holds_$U(($I)size < (i32)((128 - bias) << 23)), denormal, normal);
+  r = ($U)min_$I(($I)r, splat_$I(overflow)) | bits_$T(x) >> 31 << (width - 1);
+  return select_$U(holds_$U(x != x), splat_$U((1u << (width - 1)) - 1), r);
+}
+
+// Rounding to odd keeps what a second rounding, to a format at least two bits shorter, needs in order to be correct.
+//@ to_odd f64
+INLINE f32$x to_odd_$T($T x) {
+  f32$x nearest = convert_f32$x(x);
+  $T back = convert_$T(nearest);
+  return as_f32$x(bits_f32$x(nearest) + holds_u32$x(abs_$T(back) > abs_$T(x)) | (holds_u32$x(back != x) & 1));
+}
+//@ to_odd i32 scalar
+INLINE f32 to_odd_$T($T x) { return to_odd_f64(x); }
+//@ to_odd u32 scalar
+INLINE f32 to_odd_$T($T x) { return to_odd_f64(x); }
+//@ to_odd scalar
+INLINE f32 to_odd_$T($T x) {
+  int is_long = x >= 1ll << 53 || (x < 0 && (i64)x < -(1ll << 53));
+  return to_odd_f64(is_long ? (x & ~($T)0x7ff) | ($T)((x & 0x7ff) != 0) << 11 : x);
+}
+//@ to_odd
+INLINE f32$x to_odd_$T($T x) { f32$x r = {0}; for (int l = 0; l < $N; l++) r[l] = to_odd_$E(x[l]); return r; }
+
+// `a * b + c` rounded to odd, for operands with at most 12 bits, whose product is exact.
+//@ fma_to_odd scalar
+INLINE f32 fma_to_odd_f32(f32 a, f32 b, f32 c) {
+  f64 product = (f64)a * b, sum = product + c, c_part = sum - product;
+  f64 error = (product - (sum - c_part)) + (c - c_part);
+  if (error < 0 || error > 0) sum = as_f64(bits_f64(sum) - ((error < 0) != (sum < 0)) | 1);
+  return to_odd_f64(sum);
+}
+//@ fma_to_odd
+INLINE $T fma_to_odd_$T($T a, $T b, $T c) {
+  for (int l = 0; l < $N; l++) c[l] = fma_to_odd_f32(a[l], b[l], c[l]);
+  return c;
+}

@@ -1,0 +1,61 @@
+// What lets one text serve scalars and vectors. A mask has 32-bit lanes of all zeros or all ones.
+
+//@ type scalar
+//@ type
+typedef $E $T __attribute__((vector_size($N * sizeof($E))));
+
+//@ splat
+INLINE $T splat_$T($E x) { return ($T){$*}; }
+
+//@ iota
+INLINE $T iota_$T(void) { return ($T){$#}; }
+
+// The mask of a comparison.
+//@ holds scalar
+#define holds_$T(c) (-(u32)(c))
+//@ holds
+#define holds_$T(c) ((u32$x)__builtin_convertvector(c, i32$x))
+
+// The mask of the lanes from `lo` up to `hi`.
+//@ span
+INLINE $T span_$T(i32 lo, i32 hi) { return ($T)((iota_$I() >= lo) & (iota_$I() < hi)); }
+
+// C's conversion, lane by lane.
+//@ convert scalar
+#define convert_$T(x) (($T)(x))
+//@ convert
+#define convert_$T(x) __builtin_convertvector(x, $T)
+
+//@ bits scalar
+INLINE $U bits_$T($T x) { $U r; __builtin_memcpy(&r, &x, sizeof r); return r; }
+//@ bits
+INLINE $U bits_$T($T x) { return ($U)x; }
+
+//@ as scalar
+INLINE $T as_$T($U x) { $T r; __builtin_memcpy(&r, &x, sizeof r); return r; }
+//@ as
+INLINE $T as_$T($U x) { return ($T)x; }
+
+//@ select scalar
+INLINE $T select_$T(u32 m, $T a, $T b) { return m ? a : b; }
+//@ select
+INLINE $T select_$T(u32$x m, $T a, $T b) {
+  $I wide = convert_$I((i32$x)m);
+  return ($T)((wide & ($I)a) | (~wide & ($I)b));
+}
+
+// Transposes a square of as many rows as a vector has lanes. Zipping its two halves rotates the bits of each element's
+// row and column number by one, so doing that once for each bit of a lane number swaps the two.
+//@ transpose
+static void transpose_$T(char *to, i64 to_stride, const char *from, i64 from_stride) {
+  $T rows[$N], zipped[$N];
+  _Pragma("GCC unroll 16") for (int r = 0; r < $N; r++) rows[r] = load_$T(from + r * from_stride);
+  _Pragma("GCC unroll 4") for (int round = 0; round < __builtin_ctz($N); round++) {
+    _Pragma("GCC unroll 8") for (int r = 0; r < $N / 2; r++) {
+      zipped[2 * r] = SHUFFLE($U, rows[r], rows[r + $N / 2], $<);
+      zipped[2 * r + 1] = SHUFFLE($U, rows[r], rows[r + $N / 2], $>);
+    }
+    _Pragma("GCC unroll 16") for (int r = 0; r < $N; r++) rows[r] = zipped[r];
+  }
+  _Pragma("GCC unroll 16") for (int r = 0; r < $N; r++) store_$T(to + r * to_stride, rows[r]);
+}

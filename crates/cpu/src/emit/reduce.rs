@@ -1,0 +1,172 @@
+//! Reductions and scans. Their regions have no identity element, so the first operand starts each accumulator.
+
+use rustc_hash::FxHashMap;
+use smalti_ir::{Block, Inst, InstData, Op, Value};
+
+use super::Emitter;
+use super::nest::Nest;
+use crate::arena::Buffer;
+use crate::c::{self, Type};
+use crate::index::{self, Index};
+
+/// How many vectors a long row is summed in, to hide the latency of each step.
+const ACCUMULATORS: u32 = 4;
+
+impl Emitter<'_> {
+    pub(super) fn reduce(&mut self, inst: Inst, axis: usize) {
+        let (data, guests) = (&self.func[inst], self.plan.guests(inst));
+        let nest = self.combining_nest(data);
+        if nest.axis == axis {
+            return self.reduce_rows(data, nest, guests);
+        }
+        let minor = nest.axis - usize::from(nest.axis > axis);
+        let totals: Vec<_> = data.results.iter().map(|&result| self.allocate(result, minor)).collect();
+        self.each_element(nest, guests, |this, index| {
+            let place = index.without(axis);
+            this.accumulate(data, index, &format!("{} > 0", index.0[axis]), &totals, &totals, &place);
+        });
+        data.results.iter().zip(totals).for_each(|(&result, total)| self.keep(result, total));
+    }
+
+    pub(super) fn scan(&mut self, data: &InstData, axis: usize, reverse: bool) {
+        let mut nest = self.combining_nest(data);
+        if nest.axis == axis {
+            nest.lanes = 1;
+        }
+        nest.reversed = reverse.then_some(axis);
+        let first = if reverse { nest.shape[axis] - 1 } else { 0 };
+        let totals: Vec<_> = data.results.iter().map(|&result| self.allocate(result, nest.axis)).collect();
+        let earlier: Vec<_> = totals.iter().map(|total| total.shifted(axis, if reverse { 1 } else { -1 })).collect();
+        self.each_element(nest, &[], |this, index| {
+            this.accumulate(data, index, &format!("{} != {first}", index.0[axis]), &earlier, &totals, index);
+        });
+        data.results.iter().zip(totals).for_each(|(&result, total)| self.keep(result, total));
+    }
+
+    fn combining_nest(&self, data: &InstData) -> Nest {
+        let func = self.func;
+        let mut nest = self.choose_nest(&data.args, None);
+        let mut inner = func[data.regions[0]].insts.iter().flat_map(|&inst| &func[inst].results);
+        if inner.any(|&value| func.ty(value).elem.bits() == 64) {
+            nest.lanes = nest.lanes.min(self.options.vectors.lanes() / 2);
+        }
+        nest
+    }
+
+    /// Writes the operands at `index` to `to`, after combining them with what `from` holds if `continues`.
+    fn accumulate(
+        &mut self,
+        data: &InstData,
+        index: &Index,
+        continues: &str,
+        from: &[Buffer],
+        to: &[Buffer],
+        place: &Index,
+    ) {
+        let next = self.operands(data, index);
+        self.code.open(format_args!("if ({continues})"));
+        let so_far: Vec<_> = from.iter().map(|buffer| self.read(buffer, place)).collect();
+        let combined = self.combine(data.regions[0], &so_far, &next);
+        self.assign(&next, &combined);
+        self.code.close();
+        to.iter().zip(&next).for_each(|(buffer, total)| self.write(buffer, place, total));
+    }
+
+    /// Reduces along the vectors' own axis: first lane by lane, and then across the lanes.
+    fn reduce_rows(&mut self, data: &InstData, nest: Nest, guests: &[Value]) {
+        let (region, axis, lanes, length) = (data.regions[0], nest.axis, nest.lanes, nest.row_length());
+        let shape = &self.func.ty(data.results[0]).shape;
+        let kept = if shape.is_empty() { &[] } else { data.results.as_slice() };
+        let totals: Vec<_> = kept.iter().map(|&result| self.allocate(result, index::last_long_axis(shape))).collect();
+        let types: Vec<_> = data.args.iter().map(|&arg| self.held(arg, lanes)).collect();
+        let ways = (length / lanes / 4).clamp(1, ACCUMULATORS);
+        self.each_row(nest, |this| {
+            let mut zeros = || types.iter().map(|ty| this.code.define(ty, "{0}")).collect::<Vec<_>>();
+            let sums: Vec<_> = (0..ways).map(|_| zeros()).collect();
+            this.along_row(guests, |this, index| {
+                let next = this.operands(data, index);
+                this.code.open(format_args!("if (LIKELY({} >= {}))", index.0[axis], ways * lanes));
+                let mut combined = this.combine(region, &sums[0], &next);
+                if this.nest.is_ragged() {
+                    combined = this.where_below(&format!("{length} - i{axis}"), &types, &combined, &sums[0]);
+                }
+                this.assign(&next, &combined);
+                this.code.close();
+                // The accumulators take turns by rotating, so that the body is written once.
+                sums.iter().zip(sums[1..].iter().chain([&next])).for_each(|(to, from)| this.assign(to, from));
+            });
+            let total = sums[1..].iter().fold(sums[0].clone(), |total, sum| this.combine(region, &total, sum));
+            let total = this.across_lanes(region, &types, total, length.min(lanes));
+            let first_lanes = total.iter().map(|total| if lanes > 1 { format!("{total}[0]") } else { total.clone() });
+            for (position, total) in first_lanes.enumerate() {
+                if let Some(buffer) = totals.get(position) {
+                    this.write(buffer, &this.nest.index().without(axis), &total);
+                } else {
+                    let name = this.code.define(types[position].with_lanes(1), &total);
+                    this.scalars.insert(data.results[position], name);
+                }
+            }
+        });
+        kept.iter().zip(totals).for_each(|(&result, total)| self.keep(result, total));
+    }
+
+    /// Combines the first `live` lanes into lane 0, by folding the upper half onto the lower.
+    fn across_lanes(&mut self, region: Block, types: &[Type], mut total: Vec<String>, mut live: u32) -> Vec<String> {
+        while live > 1 {
+            let half = live.next_power_of_two() / 2;
+            let order = (0..self.nest.lanes).map(|lane| (lane ^ half).to_string()).collect::<Vec<_>>().join(", ");
+            let swap = |(ty, x): (&Type, &String)| {
+                self.code.define(ty, &format!("SHUFFLE({}, {x}, {x}, {order})", ty.unsigned()))
+            };
+            let upper: Vec<_> = types.iter().zip(&total).map(swap).collect();
+            let combined = self.combine(region, &total, &upper);
+            total = if live == 2 * half {
+                combined
+            } else {
+                self.where_below(&(live - half).to_string(), types, &combined, &total)
+            };
+            live = half;
+        }
+        total
+    }
+
+    /// The first `count` lanes of `new`, and the rest of `old`.
+    fn where_below(&mut self, count: &str, types: &[Type], new: &[String], old: &[String]) -> Vec<String> {
+        let mask = format!("span_{}(0, {count})", Type::mask(self.nest.lanes));
+        let select = |(ty, (new, old))| self.code.define(ty, &format!("select_{ty}({mask}, {new}, {old})"));
+        types.iter().zip(new.iter().zip(old)).map(select).collect()
+    }
+
+    /// The operands' elements, in variables that may be assigned to.
+    fn operands(&mut self, data: &InstData, index: &Index) -> Vec<String> {
+        let copy = |&arg: &Value| {
+            let element = self.element(arg, index);
+            self.code.define(self.held(arg, self.nest.lanes), &element)
+        };
+        data.args.iter().map(copy).collect()
+    }
+
+    fn assign(&mut self, to: &[String], from: &[String]) {
+        to.iter().zip(from).for_each(|(to, from)| self.code.line(format_args!("{to} = {from};")));
+    }
+
+    /// Applies a region to whole vectors. Its results are new variables.
+    fn combine(&mut self, region: Block, a: &[String], b: &[String]) -> Vec<String> {
+        let (func, lanes) = (self.func, self.nest.lanes);
+        let mut names: FxHashMap<_, _> = func[region].params.iter().copied().zip(a.iter().chain(b).cloned()).collect();
+        let name = |this: &Self, names: &FxHashMap<Value, String>, value: Value| {
+            names.get(&value).cloned().unwrap_or_else(|| this.held(value, lanes).splat(&this.scalars[&value]))
+        };
+        for &inst in &func[region].insts {
+            let (data, result) = (&func[inst], func[inst].results[0]);
+            let args: Vec<_> = data.args.iter().map(|&arg| name(self, &names, arg)).collect();
+            let value = match data.op {
+                Op::Const(bits) => self.held(result, lanes).splat(&c::literal(func.ty(result).elem, bits)),
+                _ => c::elementwise(func, data, &args, lanes),
+            };
+            names.insert(result, self.code.define(self.held(result, lanes), &value));
+        }
+        let copy = |&value: &Value| self.code.define(self.held(value, lanes), &name(self, &names, value));
+        func[region].yields.iter().map(copy).collect()
+    }
+}
