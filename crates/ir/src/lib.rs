@@ -3,15 +3,23 @@
 //! It knows no target and no Python.
 
 mod builder;
+mod error;
 mod func;
+mod interpret;
 pub mod launch;
 mod op;
+mod text;
 mod types;
+mod verify;
 
 pub use builder::Builder;
+pub use error::Error;
 pub use func::{Block, BlockData, Def, Func, Inst, InstData, Loc, Param, Value, Values};
+pub use interpret::{interpret, trace};
 pub use op::{DotPrecision, MemoryHints, Op};
 pub use smalti_num::{
     AtomicOp, BinaryOp, CacheHint, CastOp, CompareOp, Eviction, MemoryOrder, MemoryScope, Scalar, UnaryOp,
 };
+pub use text::{ParseError, parse};
 pub use types::{Shape, Type};
+pub use verify::{MAX_ELEMENTS, verify};
