@@ -44,7 +44,7 @@ INLINE $R load_some_$T(const void *p, u32$x m, $R other) {
   __asm__ volatile("vpmovzx$wd (%1), %0%{%2%}" : "+v"(other) : "r"(p), "Yk"(predicate_u32$x(m)) : "memory");
   return other;
 }
-//@ load_some avx512 x16
+//@ load_some avx512
 INLINE $T load_some_$T(const void *p, u32$x m, $T other) {
   __asm__ volatile("vmovu$p (%1), %0%{%2%}" : "+v"(other) : "r"(p), "Yk"(predicate_u32$x(m)) : "memory");
   return other;
@@ -64,7 +64,7 @@ INLINE $T load_some_$T(const void *p, u32$x m, $T other) { return load_lanes_$T(
 INLINE void store_some_$T(void *p, u32$x m, $R x) {
   __asm__ volatile("vpmovd$w %1, (%0)%{%2%}" : : "r"(p), "v"(x), "Yk"(predicate_u32$x(m)) : "memory");
 }
-//@ store_some avx512 x16
+//@ store_some avx512
 INLINE void store_some_$T(void *p, u32$x m, $T x) {
   __asm__ volatile("vmovu$p %1, (%0)%{%2%}" : : "r"(p), "v"(x), "Yk"(predicate_u32$x(m)) : "memory");
 }
