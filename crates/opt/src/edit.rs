@@ -1,1 +1,0 @@
-//! Tools for changing a function in place.

@@ -1,1 +1,0 @@
-//! What is known about the values along each axis of a tile.
