@@ -2,6 +2,7 @@
 
 mod ir;
 pub mod ptx;
+pub mod sim;
 mod tensor_map;
 mod text;
 mod verify;

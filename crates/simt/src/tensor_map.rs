@@ -21,6 +21,11 @@ impl Swizzle {
         }
     }
 
+    /// The length of a row of the pattern.
+    pub(crate) const fn row_bytes(self) -> u32 {
+        self.mask() + 16
+    }
+
     pub const fn apply(self, address: u32) -> u32 {
         address ^ (address >> 3 & self.mask())
     }
@@ -41,6 +46,29 @@ pub struct TensorMap {
     pub strides: [u64; 5],
     pub box_size: [u32; 5],
     pub swizzle: Swizzle,
+}
+
+impl TensorMap {
+    /// The first rule of `cuTensorMapEncodeTiled` that this map breaks.
+    pub(crate) fn broken_rule(&self) -> Option<&'static str> {
+        if !(1..=5).contains(&self.rank) {
+            return Some("its rank must be 1 to 5");
+        }
+        let (extents, strides) = (&self.extents[..self.rank], &self.strides[1..self.rank]);
+        let row_bytes = u64::from(self.box_size[0]) * u64::from(self.element_bytes);
+        let fits_swizzle = self.swizzle == Swizzle::None || row_bytes <= self.swizzle.row_bytes().into();
+        let rules = [
+            (matches!(self.element_bytes, 1 | 2 | 4 | 8), "its elements must have 1, 2, 4 or 8 bytes"),
+            (self.base.is_multiple_of(16), "its base must be a multiple of 16"),
+            (extents.iter().all(|extent| (1..=1 << 32).contains(extent)), "its extents must be 1 to 2^32"),
+            (strides.iter().all(|stride| stride.is_multiple_of(16)), "its strides must be multiples of 16"),
+            (strides.iter().all(|&stride| stride < 1 << 40), "its strides must be below 2^40"),
+            (self.box_size[..self.rank].iter().all(|size| (1..=256).contains(size)), "its box sizes must be 1 to 256"),
+            (row_bytes.is_multiple_of(16), "a row of its box must be a multiple of 16 bytes"),
+            (fits_swizzle, "a row of its box must be no longer than the swizzle"),
+        ];
+        rules.into_iter().find(|(holds, _)| !holds).map(|(_, rule)| rule)
+    }
 }
 
 /// The value of a kernel parameter.

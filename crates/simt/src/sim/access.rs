@@ -1,0 +1,86 @@
+//! Loads, stores and atomics.
+
+use smalti_num::{AtomicOp, Scalar};
+
+use super::fault::Outcome;
+use super::machine::Machine;
+use super::memory::check_alignment;
+use super::shadow::{CHUNK, Kind};
+use crate::{Access, Inst, Space};
+
+/// The words of an access, lowest first.
+type Words = u128;
+
+impl Machine<'_> {
+    fn address(&self, index: usize, lane: usize, offset: i32, inst: &Inst) -> u64 {
+        self.warps[index].registers.lane(inst.inputs[0], lane).wrapping_add_signed(offset.into())
+    }
+
+    fn read(&mut self, index: usize, space: Space, kind: Kind, address: u64, len: usize) -> Outcome<Words> {
+        check_alignment(address, len)?;
+        let (warp, mut data) = (&self.warps[index], [0; CHUNK]);
+        match space {
+            Space::Global => self.global.read(warp.rank, warp.accessor(kind), address, &mut data[..len])?,
+            Space::Shared => {
+                self.blocks[warp.rank].shared.read(warp.accessor(kind), address as u32, &mut data[..len])?
+            }
+        }
+        Ok(Words::from_le_bytes(data))
+    }
+
+    fn write(&mut self, index: usize, space: Space, kind: Kind, address: u64, len: usize, words: Words) -> Outcome {
+        check_alignment(address, len)?;
+        let (warp, data) = (&self.warps[index], &words.to_le_bytes()[..len]);
+        match space {
+            Space::Global => self.global.write(warp.rank, warp.accessor(kind), address, data),
+            Space::Shared => self.blocks[warp.rank].shared.write(warp.accessor(kind), address as u32, data),
+        }
+    }
+
+    pub(super) fn load(&mut self, index: usize, lane: usize, access: Access, inst: &Inst) -> Outcome {
+        let (address, word_bits) = (self.address(index, lane, access.offset, inst), 8 * access.word_bytes as usize);
+        let words = self.read(index, access.space, Kind::Read, address, word_bits / 8 * inst.outputs.len())?;
+        for (word, &output) in inst.outputs.iter().enumerate() {
+            let bits = (words >> (word * word_bits)) as u64;
+            self.warps[index].registers.get_mut(output)[lane] = bits & (u64::MAX >> (64 - word_bits));
+        }
+        Ok(())
+    }
+
+    pub(super) fn store(&mut self, index: usize, lane: usize, access: Access, inst: &Inst) -> Outcome {
+        let (address, values) = (self.address(index, lane, access.offset, inst), &inst.inputs[1..]);
+        let (registers, word_bytes) = (&self.warps[index].registers, access.word_bytes as usize);
+        let words =
+            values.iter().rfold(0, |high, &value| high << (8 * word_bytes) | Words::from(registers.lane(value, lane)));
+        self.write(index, access.space, Kind::Write, address, word_bytes * values.len(), words)
+    }
+
+    pub(super) fn atomic(&mut self, index: usize, lane: usize, op: AtomicOp, ty: Scalar, inst: &Inst) -> Outcome {
+        let (address, len) = (self.address(index, lane, 0, inst), ty.bytes() as usize);
+        let old = self.read(index, Space::Global, Kind::Atomic, address, len)? as u64;
+        let registers = &mut self.warps[index].registers;
+        let first = registers.lane(inst.inputs[1], lane);
+        let new = match op {
+            AtomicOp::CompareExchange if old == first => registers.lane(inst.inputs[2], lane),
+            AtomicOp::CompareExchange => old,
+            _ => op.apply(ty, old, first),
+        };
+        if let Some(&output) = inst.outputs.first() {
+            registers.get_mut(output)[lane] = old;
+        }
+        self.write(index, Space::Global, Kind::Atomic, address, len, new.into())
+    }
+
+    /// Lane `8 * matrix + row` gives the address of a row, and lanes `4 * row` to `4 * row + 3` hold its elements.
+    pub(super) fn store_matrix(&mut self, index: usize, offset: i32, inst: &Inst) -> Outcome {
+        for (matrix, &operand) in inst.inputs[1..].iter().enumerate() {
+            let pairs = self.warps[index].registers.read(operand);
+            for (row, pairs) in pairs.chunks(4).enumerate() {
+                let words = pairs.iter().rfold(0, |high, &pair| high << 32 | Words::from(pair));
+                let address = self.address(index, 8 * matrix + row, offset, inst);
+                self.write(index, Space::Shared, Kind::Write, address, CHUNK, words)?;
+            }
+        }
+        Ok(())
+    }
+}
