@@ -10,7 +10,7 @@ use super::FaultKind;
 use super::fault::{Outcome, Problem};
 use super::machine::{Block, Machine, State, Warp};
 use super::memory::check_alignment;
-use super::order::{Agent, AgentId, Event, Past};
+use super::order::{Agent, AgentId, Clock, Event, Past};
 use super::registers::Mask;
 use super::shadow::Kind;
 use crate::{Inst, Op};
@@ -166,7 +166,15 @@ impl Machine<'_> {
     }
 
     pub(super) fn finish_load(&mut self, index: usize, rank: usize, offset: u32, bytes: usize) -> Outcome {
-        self.blocks[rank].mbarrier(offset, &self.warps[index])?.add_bytes(-(bytes as i64))?;
+        // A load releases none of its issuer's accesses, but it does prove that the phases it waited for are over.
+        let warp = &self.warps[index];
+        let mut phases = Clock::default();
+        for Mbarrier { loads, .. } in self.blocks[warp.rank].mbarriers.values() {
+            phases.advance(*loads, warp.past.ordered.get(*loads));
+        }
+        let mbarrier = self.blocks[rank].mbarrier(offset, warp)?;
+        mbarrier.arriving.ordered.join(&phases);
+        mbarrier.add_bytes(-(bytes as i64))?;
         self.complete_phase_if_full(index, rank, offset)
     }
 

@@ -87,6 +87,64 @@ impl Builder {
         self.value(B64, Op::Binary(BinaryOp::Add, Scalar::I64), &[base, offset])
     }
 
+    /// `base + index * stride`, in 32 bits.
+    pub fn step(&mut self, base: Operand, index: Operand, stride: u32) -> Operand {
+        let offset = self.binary(BinaryOp::Mul, index, imm(stride));
+        self.binary(BinaryOp::Add, base, offset)
+    }
+
+    /// The address at this offset in shared memory.
+    pub fn shared(&mut self, offset: u32) -> Operand {
+        let base = self.special(Special::SharedBase);
+        self.binary(BinaryOp::Add, base, imm(offset))
+    }
+
+    pub fn load(&mut self, space: Space, address: Operand) -> Operand {
+        self.value(B32, Op::Load(access(space, 4)), &[address])
+    }
+
+    pub fn store(&mut self, space: Space, address: Operand, word: Operand) {
+        self.effect(Op::Store(access(space, 4)), &[address, word]);
+    }
+
+    pub fn sync(&mut self) {
+        self.effect(Op::BarrierSync, &[int(0), imm(self.kernel.threads)]);
+    }
+
+    /// In the first `threads` threads only.
+    pub fn first(&mut self, threads: u32, build: impl FnOnce(&mut Self)) {
+        let thread = self.special(Special::ThreadId);
+        let chosen = self.less(thread, threads);
+        self.guarded(chosen, build);
+    }
+
+    /// Lets the first `threads` threads do one thing and the rest another.
+    pub fn split(&mut self, threads: u32, first: impl FnOnce(&mut Self), rest: impl FnOnce(&mut Self)) {
+        let thread = self.special(Special::ThreadId);
+        let is_first = self.less(thread, threads);
+        self.branch(is_first, first, rest);
+    }
+
+    pub fn elected(&mut self, op: Op, inputs: &[Operand]) {
+        let elected = self.value(Pred, Op::Elect, &[]);
+        self.guarded(elected, |b| b.effect(op, inputs));
+    }
+
+    /// An mbarrier that the whole block may use.
+    pub fn mbarrier(&mut self, offset: u32, arrivals: u32) -> Operand {
+        let address = self.shared(offset);
+        self.first(1, |b| b.effect(Op::MbarrierInit, &[address, imm(arrivals)]));
+        self.sync();
+        address
+    }
+
+    /// The matrix descriptor with this start address, plus `rest`.
+    pub fn descriptor(&mut self, address: Operand, rest: u64) -> Operand {
+        let low_bits = self.binary(BinaryOp::And, address, int(0x3ffff));
+        let start = self.binary(BinaryOp::LShr, low_bits, int(4));
+        self.element(imm(rest), start, 1)
+    }
+
     pub fn guarded(&mut self, guard: Operand, build: impl FnOnce(&mut Self)) {
         let outer = self.guard.replace(reg(guard));
         build(self);

@@ -1,2 +1,7 @@
 mod build;
+mod faults;
+mod launch;
+mod pipeline;
 mod print;
+mod tensors;
+mod threads;
