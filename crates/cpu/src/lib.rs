@@ -10,6 +10,7 @@ mod index;
 mod options;
 mod plan;
 mod pool;
+mod unroll;
 
 use smalti_ir::Func;
 use smalti_ir::launch::{Assumptions, Launch, Oracle};
@@ -57,9 +58,12 @@ pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Co
     if let Some(rank) = ranks.max().filter(|&rank| rank > MAX_RANK) {
         return Err(Error::TooManyAxes(rank));
     }
+    let mut func = func.clone();
+    let body = func.body;
+    unroll::unroll_accumulations(&mut func, body);
     let mut oracle = Oracle::new(sample);
-    let plan = plan::Plan::new(func, &mut oracle);
-    let kernel = emit::kernel(func, &plan, options);
+    let plan = plan::Plan::new(&func, &mut oracle);
+    let kernel = emit::kernel(&func, &plan, options);
     if kernel.arena_bytes > MAX_ARENA_BYTES {
         return Err(Error::TilesTooLarge(kernel.arena_bytes));
     }

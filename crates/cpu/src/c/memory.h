@@ -90,3 +90,10 @@ INLINE $R load_lanes_$T(const char *p, u32$x m, $R other) {
 INLINE void store_lanes_$T(char *p, u32$x m, $R x) {
   for (int l = 0; l < $N; l++) if (m[l]) store_$E(p + l * sizeof($E), x[l]);
 }
+
+// Brings rows toward the second-level cache.
+//@ prefetch
+INLINE void prefetch_$T(u64 start, u64 stride, i64 first, i64 end, i64 bytes) {
+  for (i64 row = first; row < end; row++)
+    for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch((char *)(start + row * stride + at), 0, 2);
+}

@@ -76,6 +76,13 @@ impl Code {
         name
     }
 
+    /// A variable that lasts for the whole function.
+    pub fn define_for_program(&mut self, ty: impl Display, value: &str) -> String {
+        let name = self.fresh_name();
+        self.scopes[1].text.insert_str(0, &format!("  {ty} {name} = {value};\n"));
+        name
+    }
+
     pub fn recall(&self, element: &(Value, Index)) -> Option<&String> {
         self.scopes.iter().rev().find_map(|scope| scope.elements.get(element))
     }

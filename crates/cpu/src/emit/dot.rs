@@ -1,14 +1,20 @@
-//! Matrix products. The operands are widened into the arena, and blocks of the result are summed in registers.
-
-use std::fmt::Write;
+//! Matrix products. The operands are widened into the arena, laid out as [`Product`] needs them.
 
 use smalti_ir::{Inst, Scalar, Value};
 
 use super::Emitter;
 use super::control::Read;
-use crate::Vectors;
+use super::prefetch::Stream;
+use super::product::Product;
 use crate::arena::Buffer;
 use crate::c::{Lanes, Type};
+
+/// What preparing the operands leaves behind.
+#[derive(Default)]
+struct Scratch {
+    buffers: Vec<Buffer>,
+    streams: Vec<Stream>,
+}
 
 impl Emitter<'_> {
     pub(super) fn dot(&mut self, inst: Inst) {
@@ -19,7 +25,7 @@ impl Emitter<'_> {
         let elem = self.held(result, 1);
         let vector = elem.with_lanes(self.options.vectors.lanes() * 32 / elem.bits);
 
-        let mut scratch = Vec::new();
+        let mut scratch = Scratch::default();
         let a = self.operand(data.args[0], elem, &mut scratch);
         let b = self.right_operand(data.args[1], vector, &mut scratch);
         let carried = self.carried_buffer(inst, [&a, &b]);
@@ -42,14 +48,17 @@ impl Emitter<'_> {
             b_stride: b.strides[rows],
             c_stride: out.strides[rows],
             accumulates: initial.is_some(),
+            streams: &scratch.streams,
         };
         let batches = if rows == 1 { shape[0] } else { 1 };
         self.add_work(u64::from(batches) * product.rows * product.vectors * product.depth);
         let name = self.function("dot", product.definition(self.options.vectors));
         let matrices = [&out, initial.as_ref().unwrap_or(&out), &a, &b].map(|buffer| matrix(buffer));
-        self.code.line(format_args!("{}{name}({});", each_batch(shape), matrices.join(", ")));
+        let streams: String =
+            scratch.streams.iter().map(|stream| format!(", {}, {}", stream.start, stream.stride)).collect();
+        self.code.line(format_args!("{}{name}({}{streams});", each_batch(shape), matrices.join(", ")));
 
-        scratch.iter().for_each(|buffer| self.arena.release(buffer));
+        scratch.buffers.iter().for_each(|buffer| self.arena.release(buffer));
         match carried {
             Some(buffer) => drop(self.buffers.insert(result, buffer)),
             None => self.keep(result, out),
@@ -80,7 +89,7 @@ impl Emitter<'_> {
     }
 
     /// An operand in the accumulator's type, laid out along whichever axis is quickest to read.
-    fn operand(&mut self, value: Value, elem: Type, scratch: &mut Vec<Buffer>) -> Buffer {
+    fn operand(&mut self, value: Value, elem: Type, scratch: &mut Scratch) -> Buffer {
         match self.buffers.get(&value) {
             Some(buffer) if self.func.ty(value).elem.bits() == elem.bits => buffer.clone(),
             _ => self.widen(value, elem, &self.func.ty(value).shape, self.choose_nest(&[value], None).axis, scratch),
@@ -88,7 +97,7 @@ impl Emitter<'_> {
     }
 
     /// The right operand, whose rows must be contiguous.
-    fn right_operand(&mut self, value: Value, vector: Type, scratch: &mut Vec<Buffer>) -> Buffer {
+    fn right_operand(&mut self, value: Value, vector: Type, scratch: &mut Scratch) -> Buffer {
         let (ty, elem) = (self.func.ty(value), vector.with_lanes(1));
         let (rows, columns) = (ty.rank() - 2, ty.rank() - 1);
         match self.buffers.get(&value) {
@@ -113,13 +122,15 @@ impl Emitter<'_> {
         ));
         self.code.close();
         self.code.close();
-        scratch.push(to.clone());
+        scratch.buffers.push(to.clone());
         to
     }
 
-    fn widen(&mut self, value: Value, elem: Type, room: &[u32], minor: usize, scratch: &mut Vec<Buffer>) -> Buffer {
+    fn widen(&mut self, value: Value, elem: Type, room: &[u32], minor: usize, scratch: &mut Scratch) -> Buffer {
         let buffer = self.arena.allocate(elem, room, minor);
-        self.each_element(self.nest_along(&[value], minor), &[], |this, index| {
+        let nest = self.nest_along(&[value], minor);
+        scratch.streams.extend(self.streams(value, &nest));
+        self.each_element(nest, &[], |this, index| {
             let narrow = Lanes { elem: this.func.ty(value).elem, lanes: this.lanes(index) };
             let element = this.element(value, index);
             let wide = match narrow.elem {
@@ -128,7 +139,7 @@ impl Emitter<'_> {
             };
             this.write(&buffer, index, &wide);
         });
-        scratch.push(buffer.clone());
+        scratch.buffers.push(buffer.clone());
         buffer
     }
 }
@@ -144,85 +155,4 @@ fn matrix(buffer: &Buffer) -> String {
         [batch, _, _] => format!("arena + {} + batch * {batch}", buffer.offset),
         _ => format!("arena + {}", buffer.offset),
     }
-}
-
-/// `out = in + a @ b` on matrices in the arena. Strides are in bytes.
-struct Product {
-    vector: Type,
-    rows: u64,
-    /// In a row of the result.
-    vectors: u64,
-    depth: u64,
-    a_strides: [u64; 2],
-    b_stride: u64,
-    c_stride: u64,
-    accumulates: bool,
-}
-
-impl Product {
-    fn definition(&self, vectors: Vectors) -> String {
-        // A block's sums, one row of `b` and one element of `a` must fit in the registers: 32 or 16.
-        let (widest, sums) = if vectors == Vectors::Avx512 { (4, 24) } else { (2, 12) };
-        let mut text = "(char *out, const char *in, const char *a, const char *b) {\n".to_owned();
-        for columns in split(self.vectors, widest) {
-            for rows in split(self.rows, (sums / columns.size).min(12)) {
-                self.blocks(&mut text, &rows, &columns).expect("writing to a string cannot fail");
-            }
-        }
-        text + "}\n"
-    }
-
-    /// A panel of `b` stays in the first-level cache while all of `a` passes it.
-    fn blocks(&self, text: &mut String, rows: &Blocks, columns: &Blocks) -> std::fmt::Result {
-        let Self { vector, depth, a_strides: [a_row, a_column], b_stride, c_stride, .. } = *self;
-        let (elem, bytes) = (vector.with_lanes(1), vector.elem_bytes() * u64::from(vector.lanes));
-        let cells = || (0..rows.size).flat_map(|m| (0..columns.size).map(move |n| (m, n)));
-        let place = |m, n| format!("at + {}", m * c_stride + n * bytes);
-        writeln!(text, "  {} {} {{", columns.header("n"), rows.header("m"))?;
-        writeln!(text, "    i64 at = m * {c_stride} + n * {bytes};")?;
-        for (m, n) in cells() {
-            let initial =
-                if self.accumulates { format!("load_{vector}(in + {})", place(m, n)) } else { "{0}".to_owned() };
-            writeln!(text, "    {vector} c{m}n{n} = {initial};")?;
-        }
-        writeln!(text, "    const char *left = a + m * {a_row}, *right = b + n * {bytes};")?;
-        writeln!(text, "    for (i64 k = 0; k < {depth}; k++, left += {a_column}, right += {b_stride}) {{")?;
-        for n in 0..columns.size {
-            writeln!(text, "      {vector} b{n} = load_{vector}(right + {});", n * bytes)?;
-        }
-        for (m, n) in cells() {
-            if n == 0 {
-                writeln!(text, "      {vector} a{m} = splat_{vector}(load_{elem}(left + {}));", m * a_row)?;
-            }
-            writeln!(text, "      c{m}n{n} = mad_{vector}(a{m}, b{n}, c{m}n{n});")?;
-        }
-        writeln!(text, "    }}")?;
-        for (m, n) in cells() {
-            writeln!(text, "    store_{vector}(out + {}, c{m}n{n});", place(m, n))?;
-        }
-        writeln!(text, "  }}")
-    }
-}
-
-/// Blocks of one size that cover `start..end`.
-struct Blocks {
-    start: u64,
-    end: u64,
-    size: u64,
-}
-
-impl Blocks {
-    fn header(&self, name: &str) -> String {
-        format!("for (i64 {name} = {}; {name} < {}; {name} += {})", self.start, self.end, self.size)
-    }
-}
-
-/// Covers `0..total` with the fewest blocks of at most `largest`, in sizes that differ by at most one: a thin last
-/// block would have too few sums to keep the multipliers busy.
-fn split(total: u64, largest: u64) -> impl Iterator<Item = Blocks> {
-    let count = total.div_ceil(largest);
-    let size = total / count;
-    let middle = total % count * (size + 1);
-    let both = [Blocks { start: 0, end: middle, size: size + 1 }, Blocks { start: middle, end: total, size }];
-    both.into_iter().filter(|blocks| blocks.start < blocks.end)
 }

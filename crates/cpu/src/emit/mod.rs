@@ -6,6 +6,8 @@ mod control;
 mod dot;
 mod element;
 mod nest;
+mod prefetch;
+mod product;
 mod reduce;
 mod run;
 

@@ -96,7 +96,7 @@ impl Emitter<'_> {
     }
 
     /// The vectors that a nest computes or reads on the way to `roots`. Addresses are not among them.
-    fn vectors_computed(&self, roots: &[Value], nest: &Nest) -> FxHashSet<(Value, Index)> {
+    pub(super) fn vectors_computed(&self, roots: &[Value], nest: &Nest) -> FxHashSet<(Value, Index)> {
         let mut seen = FxHashSet::default();
         let mut pending: Vec<_> = roots.iter().map(|&root| (root, nest.index())).collect();
         while let Some((value, index)) = pending.pop() {

@@ -4,7 +4,7 @@ use smalti_cpu::{Error, Options, Vectors};
 use smalti_ir::BinaryOp::*;
 use smalti_ir::Scalar::*;
 use smalti_ir::launch::Guard;
-use smalti_ir::{AtomicOp, CastOp, CompareOp, Func, MemoryOrder, MemoryScope, Op, Scalar, UnaryOp};
+use smalti_ir::{AtomicOp, CastOp, CompareOp, Func, MemoryHints, MemoryOrder, MemoryScope, Op, Scalar, UnaryOp};
 
 use crate::build::Kernel;
 use crate::harness::{Argument, Memory, array, check, int};
@@ -168,22 +168,51 @@ fn atomics_give_the_old_value() {
 
 #[test]
 fn loops_count_like_range() {
-    let (k, [out, start, end, step]) = Kernel::new([Ptr, I32, I32, I32]);
-    let digest = k.repeat([start, end, step], &[k.int(1)], |i, so_far| vec![k.add(k.mul(so_far[0], k.int(31)), i)]);
-    k.store(out, k.int(0), k.always(), digest[0]);
     let (least, most) = (i32::MIN, i32::MAX);
-    let ranges = [
-        [0, 9, 2],
-        [9, 0, -4],
-        [3, 3, 1],
-        [0, 5, 0],
-        [5, 0, 1],
-        [most - 5, most, 4],
-        [least, most, most],
-        [most, least, least],
-    ];
-    let launches = ranges.map(|range| [vec![noise(I32, 1)], range.map(int).into()].concat());
-    check(&k.finish(), [1; 3], &launches, 0.0);
+    let ranges = [[0, 9, 2], [9, 0, -4], [3, 3, 1], [0, 5, 0], [5, 0, 1], [-7, 40, 3], [most - 25, most, 4]];
+    let huge = [[least, most, most], [most, least, least]];
+    // With a constant step, the loop is unrolled.
+    for constant in [None, Some(3), Some(1 << 28)] {
+        let (k, [out, start, end, step]) = Kernel::new([Ptr, I32, I32, I32]);
+        let range = [start, end, constant.map_or(step, |step| k.int(step))];
+        let digest = k.repeat(range, &[k.iota(256)], |i, so_far| vec![k.add(k.mul(so_far[0], k.int(31)), i)]);
+        k.store(out, k.iota(256), k.always(), digest[0]);
+        let ranges = ranges.iter().chain(if constant == Some(3) { &huge[1..] } else { &huge });
+        let launches: Vec<_> = ranges.map(|range| [vec![noise(I32, 256)], range.map(int).into()].concat()).collect();
+        check(&k.finish(), [1; 3], &launches, 0.0);
+    }
+}
+
+#[test]
+fn carried_tiles_change_all_at_once() {
+    let (k, [x, trips]) = Kernel::new([Ptr, I32]);
+    let at = k.add(k.mul(k.column(k.iota(20)), k.int(20)), k.row(k.iota(20)));
+    let results = k.repeat([k.int(0), trips, k.int(1)], &[at, k.load(I32, x, at, k.always()), at], |_, tiles| {
+        let transposed = k.value(Op::Permute([1, 0].as_slice().into()), &[tiles[2]], I32, &[20, 20]);
+        vec![tiles[1], k.add(tiles[0], tiles[1]), k.add(transposed, tiles[0])]
+    });
+    k.store(x, at, k.always(), k.add(results[1], results[2]));
+    check(&k.finish(), [1; 3], &[0, 1, 7].map(|trips| vec![noise(I32, 400), int(trips)]), 0.0);
+}
+
+#[test]
+fn batched_products() {
+    let (k, [x, out]) = Kernel::new([Ptr; 2]);
+    let tile = |shape: [u32; 3]| k.reshape(k.load(F32, x, k.iota(shape.iter().product()), k.always()), &shape);
+    let transposed = k.value(Op::Permute([0, 2, 1].as_slice().into()), &[tile([3, 9, 20])], F32, &[3, 20, 9]);
+    let first = k.dot(tile([3, 5, 20]), transposed, tile([3, 5, 9]));
+    let second = k.dot(first, tile([3, 9, 1]), tile([3, 5, 1]));
+    k.store(out, k.iota(15), k.always(), k.reshape(second, &[15]));
+    check(&k.finish(), [1; 3], &[vec![array(F32, 540, |n| f64::from(n * n % 11) - 5.0), noise(F32, 15)]], 0.0);
+}
+
+#[test]
+fn volatile_accesses_stay_in_order() {
+    let (k, [x]) = Kernel::new([Ptr]);
+    let (hints, i) = (MemoryHints { volatile: true, ..MemoryHints::default() }, k.iota(20));
+    let old = k.map(Op::Load(hints), &[k.offset(x, F16, i), k.less(i, k.int(19)), k.constant(F16, 3.0)]);
+    k.spread(Op::Store(hints), &[k.offset(x, F16, k.add(i, k.int(1))), k.always(), old], None);
+    check(&k.finish(), [1; 3], &[vec![noise(F16, 21)]], 0.0);
 }
 
 #[test]

@@ -129,7 +129,7 @@ impl Generator<'_> {
                 return k.store(self.arrays[which], index, mask, self.convert(x, ELEMS[which]));
             }
             13 | 14 => {
-                let range = [k.int(0), k.int(self.pick(&[0, 1, 3])), k.int(1)];
+                let range = [k.int(0), k.int(self.pick(&[0, 1, 3, 6])), k.int(1)];
                 let results = k.repeat(range, &[x, y], |_, carried| self.body(carried, depth));
                 self.tiles.push(results[0]);
                 results[1]
@@ -146,7 +146,9 @@ impl Generator<'_> {
 #[test]
 fn random_programs_agree_with_the_interpreter() {
     let machines = machines();
-    for seed in 0..std::env::var("SMALTI_TEST_SEEDS").map_or(18, |count| count.parse().unwrap()) {
+    let count = std::env::var("SMALTI_TEST_SEEDS").map_or(18, |count| count.parse().unwrap());
+    // Seed 60 has a product in a loop in a branch's second region.
+    for seed in 60..60 + count {
         println!("seed {seed}");
         let mut random = Rng::with_seed(seed);
         let (k, [a, b, c, d, out, stride, limit]) = Kernel::new([Ptr, Ptr, Ptr, Ptr, Ptr, I32, I32]);
@@ -163,6 +165,10 @@ fn random_programs_agree_with_the_interpreter() {
         let mut arrays: Vec<Argument> = ELEMS.map(|elem| array(elem, LENGTH, |_| random.i32(..).into())).into();
         arrays.push(array(I32, 4800, |_| 0.0));
         let launches = [[1, 40], [2, 5], [1, 19]].map(|scalars| [&arrays[..], &scalars.map(int)].concat());
-        check_on(&machines[seed as usize % machines.len()..][..1], &k.finish(), [1; 3], &launches, 0.0);
+        let mut func = k.finish();
+        if seed % 2 == 1 {
+            smalti_opt::optimize(&mut func);
+        }
+        check_on(&machines[seed as usize % machines.len()..][..1], &func, [1; 3], &launches, 0.0);
     }
 }
