@@ -1,0 +1,145 @@
+//! A kernel on a GPU, and its launch.
+
+use std::ffi::{CString, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId, CUtensorMap};
+use smallvec::SmallVec;
+use smalti_simt::{Argument, Swizzle, TensorMap};
+
+use super::{Gpu, Stream, call, module};
+use crate::cache::Loaded;
+use crate::{Error, Result};
+
+/// A kernel must ask before it uses more shared memory than this.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+
+pub struct Function {
+    gpu: &'static Gpu,
+    /// A `CUfunction`, which any thread may use.
+    handle: usize,
+    threads: u32,
+    shared_bytes: u32,
+    cluster: u32,
+    dependent_launch: bool,
+}
+
+impl Function {
+    pub fn load(
+        gpu: &'static Gpu,
+        compiled: &smalti_gpu::Compiled,
+        ptx: &str,
+        dependent_launch: bool,
+    ) -> Result<Loaded<Self>> {
+        let (threads, shared_bytes) = (compiled.kernel.threads, compiled.kernel.shared_bytes);
+        let symbol = CString::new(smalti_simt::ptx::symbol(&compiled.kernel))
+            .map_err(|_| Error::Internal("the kernel's symbol holds a NUL".into()))?;
+        gpu.outside_capture(|| {
+            let Loaded { code: module, cached } = module::load(gpu, ptx)?;
+            let mut handle = ptr::null_mut();
+            // SAFETY: the module is loaded in the current context, and the symbol ends in a NUL.
+            unsafe { call!(cuModuleGetFunction(&mut handle, module, symbol.as_ptr()))? };
+            if shared_bytes > DEFAULT_SHARED_BYTES {
+                let most = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                // SAFETY: the handle is the one just given.
+                unsafe { call!(cuFuncSetAttribute(handle, most, shared_bytes as i32))? };
+            }
+            let (handle, cluster) = (handle as usize, compiled.cluster);
+            Ok(Loaded { code: Self { gpu, handle, threads, shared_bytes, cluster, dependent_launch }, cached })
+        })
+    }
+
+    /// Tensor maps travel among the parameters, by value, so a captured graph holds its own.
+    ///
+    /// # Safety
+    /// The arguments are those that the kernel was compiled to take, it touches only memory that it may, and the
+    /// stream is one of this GPU's primary context.
+    pub unsafe fn launch(&self, grid: [u32; 3], arguments: impl Iterator<Item = Argument>, stream: Stream) -> Result<()> {
+        self.gpu.in_context(|| {
+            let (mut words, mut maps) = (SmallVec::<[u64; 32]>::new(), SmallVec::<[(usize, CUtensorMap); 4]>::new());
+            for argument in arguments {
+                words.push(match argument {
+                    Argument::Bits(bits) => bits,
+                    Argument::TensorMap(map) => {
+                        maps.push((words.len(), encode(&map)?));
+                        0
+                    }
+                });
+            }
+            // The driver reads as many bytes as a parameter has, which on a little-endian host are the low ones.
+            let mut parameters: SmallVec<[*mut c_void; 32]> =
+                words.iter_mut().map(|word| ptr::from_mut(word).cast()).collect();
+            for (position, map) in &mut maps {
+                parameters[*position] = ptr::from_mut(map).cast();
+            }
+            let mut attributes = self.attributes();
+            let config = sys::CUlaunchConfig {
+                gridDimX: grid[0],
+                gridDimY: grid[1],
+                gridDimZ: grid[2],
+                blockDimX: self.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: self.shared_bytes,
+                hStream: stream.0 as sys::CUstream,
+                attrs: if attributes.is_empty() { ptr::null_mut() } else { attributes.as_mut_ptr() },
+                numAttrs: attributes.len() as u32,
+            };
+            let function = self.handle as sys::CUfunction;
+            // SAFETY: the caller's promise. The driver copies the parameters and attributes before it returns.
+            unsafe { call!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), ptr::null_mut())) }
+        })
+    }
+
+    fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+        let blank = |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
+        let mut attributes = SmallVec::new();
+        if self.dependent_launch {
+            let mut attribute = blank(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+            attribute.value.programmaticStreamSerializationAllowed = 1;
+            attributes.push(attribute);
+        }
+        if self.cluster > 1 {
+            let mut attribute = blank(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+            attribute.value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: self.cluster, y: 1, z: 1 };
+            attributes.push(attribute);
+        }
+        attributes
+    }
+}
+
+fn encode(map: &TensorMap) -> Result<CUtensorMap> {
+    use sys::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Mode};
+    let element = match map.element_bytes {
+        1 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        _ => Element::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+    };
+    let swizzle = match map.swizzle {
+        Swizzle::None => Mode::CU_TENSOR_MAP_SWIZZLE_NONE,
+        Swizzle::Bytes32 => Mode::CU_TENSOR_MAP_SWIZZLE_32B,
+        Swizzle::Bytes64 => Mode::CU_TENSOR_MAP_SWIZZLE_64B,
+        Swizzle::Bytes128 => Mode::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
+    let mut encoded = CUtensorMap { opaque: [0; 16] };
+    // SAFETY: the driver checks that the rank is at most 5, and then reads that many entries of each array, and one
+    // stride fewer. It does not touch the memory at the base.
+    let outcome = unsafe {
+        call!(cuTensorMapEncodeTiled(
+            &mut encoded,
+            element,
+            map.rank as u32,
+            map.base as *mut c_void,
+            map.extents.as_ptr(),
+            map.strides[1..].as_ptr(),
+            map.box_size.as_ptr(),
+            [1; 5].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzle,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))
+    };
+    outcome.map(|()| encoded).map_err(|error| Error::Internal(format!("{error}, for {map:?}")))
+}

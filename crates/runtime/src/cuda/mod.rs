@@ -1,0 +1,222 @@
+//! NVIDIA GPUs, through the driver alone, which is loaded on first use.
+//!
+//! Only calls that CUDA 12.0 has are made, and all in the device's primary context, which PyTorch uses too.
+
+mod function;
+mod module;
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use smalti_gpu::Chip;
+
+pub(crate) use function::Function;
+
+use crate::{Error, Result};
+
+/// Calls the driver, and names the call in its error.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+use call;
+
+fn check(call: &'static str, status: CUresult) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let (mut name, mut text) = (ptr::null(), ptr::null());
+    // SAFETY: the driver is loaded, since it gave the status. It returns static strings, or null.
+    let [name, text] = unsafe {
+        sys::cuGetErrorName(status, &mut name);
+        sys::cuGetErrorString(status, &mut text);
+        [name, text].map(|words: *const c_char| if words.is_null() { c"unknown" } else { CStr::from_ptr(words) })
+    };
+    Err(Error::Driver { call, reason: format!("{} ({})", text.to_string_lossy(), name.to_string_lossy()) })
+}
+
+/// A CUDA stream, by its handle. The default is the device's legacy default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Gpu {
+    pub name: String,
+    /// 90 for sm_90.
+    pub capability: u32,
+    pub multiprocessors: u32,
+    pub memory_bytes: usize,
+    /// 13000 for CUDA 13.0.
+    pub driver_version: u32,
+    device: sys::CUdevice,
+    /// The primary context's handle. Retaining it takes time and memory, so listing devices does not.
+    context: OnceLock<usize>,
+}
+
+impl Gpu {
+    pub fn count() -> Result<u32> {
+        Ok(Self::all()?.len() as u32)
+    }
+
+    pub fn get(ordinal: u32) -> Result<&'static Self> {
+        let all = Self::all()?;
+        let missing = || Error::Device(format!("there is no GPU cuda:{ordinal}: the driver shows {}", all.len()));
+        all.get(ordinal as usize).ok_or_else(missing)
+    }
+
+    fn all() -> Result<&'static [Self]> {
+        static ALL: OnceLock<Result<Vec<Gpu>, String>> = OnceLock::new();
+        let all = ALL.get_or_init(|| Self::discover().map_err(|error| error.to_string()));
+        all.as_deref().map_err(|reason| Error::Device(format!("no NVIDIA GPU can be used: {reason}")))
+    }
+
+    fn discover() -> Result<Vec<Self>> {
+        // SAFETY: loading the driver has no precondition. It comes first, as cudarc's calls panic without it.
+        if !unsafe { sys::is_culib_present() } {
+            let reason = "the driver (libcuda.so.1) was not found. Install NVIDIA's driver; no CUDA toolkit is needed";
+            return Err(Error::Device(reason.into()));
+        }
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: each call writes one integer.
+        unsafe {
+            call!(cuInit(0))?;
+            call!(cuDriverGetVersion(&mut version))?;
+            call!(cuDeviceGetCount(&mut count))?;
+        }
+        if version < 12000 {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(Error::Device(format!("the driver is for CUDA {major}.{minor}, and 12.0 or later is needed")));
+        }
+        (0..count).map(|ordinal| Self::describe(ordinal, version as u32)).collect()
+    }
+
+    fn describe(ordinal: i32, driver_version: u32) -> Result<Self> {
+        let (mut device, mut memory_bytes, mut name) = (0, 0, [0u8; 256]);
+        // SAFETY: each call writes one integer, or at most as much of the name as it is told.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal))?;
+            call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the call writes one integer.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+        };
+        Ok(Self {
+            name: text_until_nul(&name),
+            capability: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            memory_bytes,
+            driver_version,
+            device,
+            context: OnceLock::new(),
+        })
+    }
+
+    /// Whether kernels can be compiled for it.
+    pub fn is_supported(&self) -> bool {
+        self.capability == 90
+    }
+
+    pub(crate) fn chip(&self) -> Result<Chip> {
+        if !self.is_supported() {
+            return Err(Error::Device(format!(
+                "{} is sm_{}, and smalti compiles only for Hopper (sm_90: H100, H200). Arrays on the CPU work anywhere",
+                self.name, self.capability
+            )));
+        }
+        Ok(Chip::hopper(self.multiprocessors))
+    }
+
+    fn context(&self) -> Result<sys::CUcontext> {
+        if let Some(&context) = self.context.get() {
+            return Ok(context as sys::CUcontext);
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: the call writes one handle. It is never released, so retaining it twice in a race is harmless.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.device))? };
+        Ok(*self.context.get_or_init(|| context as usize) as sys::CUcontext)
+    }
+
+    /// Does `work` in the primary context, and leaves the thread's own context, if it has one, as it was.
+    fn in_context<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (ours, mut current) = (self.context()?, ptr::null_mut());
+        // SAFETY: the call writes one handle.
+        unsafe { call!(cuCtxGetCurrent(&mut current))? };
+        if current == ours {
+            return work();
+        }
+        // SAFETY: the context is retained.
+        unsafe { call!(cuCtxPushCurrent_v2(ours))? };
+        let outcome = work();
+        // SAFETY: this pops what was just pushed, and writes one handle.
+        let popped = unsafe { call!(cuCtxPopCurrent_v2(&mut current)) };
+        outcome.and_then(|value| popped.map(|()| value))
+    }
+
+    /// For work that belongs to no stream. While a graph is captured, the driver would otherwise refuse some of it and
+    /// spoil the capture.
+    fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.in_context(|| {
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the call swaps `mode` with the thread's.
+            let mut swap = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            swap()?;
+            let outcome = work();
+            let restored = swap();
+            outcome.and_then(|value| restored.map(|()| value))
+        })
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        // SAFETY: a context is current.
+        self.in_context(|| unsafe { call!(cuCtxSynchronize()) })
+    }
+
+    /// The address is a multiple of 256.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the call writes one address.
+        self.outside_capture(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) })?;
+        Ok(address)
+    }
+
+    /// # Safety
+    /// `address` came from `allocate`, and is not used again.
+    pub(crate) unsafe fn free(&self, address: u64) -> Result<()> {
+        // SAFETY: the caller's promise. The driver waits for the kernels that are running.
+        self.outside_capture(|| unsafe { call!(cuMemFree_v2(address)) })
+    }
+
+    /// Copies after all earlier work on any stream, and before all later work.
+    ///
+    /// # Safety
+    /// The bytes at `address` are allocated on this device.
+    pub(crate) unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the caller's promise.
+        self.in_context(|| unsafe { call!(cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), bytes.len())) })?;
+        // A copy from pageable memory may return before it has arrived.
+        self.synchronize()
+    }
+
+    /// Copies after all earlier work on any stream.
+    ///
+    /// # Safety
+    /// The bytes at `address` are allocated on this device.
+    pub(crate) unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the caller's promise.
+        self.in_context(|| unsafe { call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), address, bytes.len())) })
+    }
+}
+
+fn text_until_nul(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
+}

@@ -1,0 +1,118 @@
+//! A kernel for one target, and the choice of its variant for a launch.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use smalti_ir::launch::Launch;
+use smalti_ir::{Func, Scalar};
+
+use crate::staging::Staged;
+use crate::writes::written_arguments;
+use crate::{Error, Options, Result, Stream, Target, Variant, catch_panics};
+
+const MOST_WARPS: u32 = 32;
+
+/// Optimised tile IR, and the machine code made of it so far. Any number of threads may launch it.
+pub struct Kernel {
+    func: Arc<Func>,
+    target: Target,
+    options: Options,
+    written: Vec<bool>,
+    optimizing: Duration,
+    /// Takes no lock, because asking a launch for its allocations may run anyone's code.
+    variants: boxcar::Vec<Arc<Variant>>,
+}
+
+impl Kernel {
+    /// Checks and optimises `func`. Machine code is made for each kind of launch when the first arrives.
+    pub fn new(mut func: Func, target: Target, options: Options) -> Result<Self> {
+        if !options.warps.is_power_of_two() || options.warps > MOST_WARPS {
+            let warps = options.warps;
+            return Err(Error::Setting(format!("num_warps must be a power of two up to {MOST_WARPS}, not {warps}")));
+        }
+        catch_panics(|| {
+            let began = Instant::now();
+            smalti_ir::verify(&func).map_err(|error| Error::Internal(format!("invalid tile IR: {error}")))?;
+            if target != Target::Interpreter {
+                smalti_opt::optimize(&mut func);
+                smalti_ir::verify(&func).map_err(|error| Error::Internal(format!("invalid optimised IR: {error}")))?;
+            }
+            let written = written_arguments(&func);
+            let (func, variants) = (Arc::new(func), boxcar::Vec::new());
+            Ok(Self { func, target, options, written, optimizing: began.elapsed(), variants })
+        })?
+    }
+
+    pub fn func(&self) -> &Func {
+        &self.func
+    }
+
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// Whether the kernel may write through this run-time argument.
+    pub fn writes(&self, argument: usize) -> bool {
+        self.written[argument]
+    }
+
+    pub fn argument_name(&self, argument: usize) -> &str {
+        &self.func.params[argument].name
+    }
+
+    pub(crate) fn argument_count(&self) -> usize {
+        self.func.params.len()
+    }
+
+    pub(crate) fn pointer_arguments(&self) -> impl Iterator<Item = usize> {
+        pointer_arguments(&self.func)
+    }
+
+    /// The variant for `launch`, if it has been compiled.
+    pub fn ready_variant(&self, launch: &dyn Launch) -> Option<&Arc<Variant>> {
+        self.variants.iter().map(|(_, variant)| variant).find(|variant| variant.admits(launch))
+    }
+
+    /// The variant for `launch`, compiled now if need be.
+    pub fn variant(&self, launch: &dyn Launch) -> Result<&Arc<Variant>> {
+        if let Some(variant) = self.ready_variant(launch) {
+            return Ok(variant);
+        }
+        let mut variant = catch_panics(|| Variant::compile(&self.func, self.target, &self.options, launch))??;
+        variant.times.compiler += self.optimizing;
+        Ok(&self.variants[self.variants.push(Arc::new(variant))])
+    }
+
+    /// Runs the kernel, and returns the variant that ran. A GPU's launch returns once it is in `stream`.
+    ///
+    /// # Safety
+    /// The launch has an argument of the right type and divisor for each parameter, its pointers are the target's, and
+    /// the kernel touches only memory that it may. The stream is one of the target's.
+    pub unsafe fn launch(&self, launch: &dyn Launch, stream: Stream) -> Result<&Arc<Variant>> {
+        let variant = self.variant(launch)?;
+        // SAFETY: the variant admits the launch, and the rest is the caller's promise.
+        unsafe { variant.run(launch, stream)? };
+        Ok(variant)
+    }
+
+    /// Copies the launch's allocations from the host to the target, runs the kernel to its end, and copies back what
+    /// it may have written.
+    ///
+    /// # Safety
+    /// As for [`Kernel::launch`], but the pointers are the host's.
+    pub unsafe fn launch_on_copies(&self, launch: &dyn Launch) -> Result<&Arc<Variant>> {
+        // SAFETY: the caller's promise; the staged launch points into the copies, which live until it has finished.
+        unsafe {
+            let staged = Staged::new(self, launch)?;
+            let variant = self.launch(&staged.launch, Stream::default())?;
+            self.target.synchronize()?;
+            staged.finish()?;
+            Ok(variant)
+        }
+    }
+}
+
+pub fn pointer_arguments(func: &Func) -> impl Iterator<Item = usize> {
+    let params = func[func.body].params.iter().enumerate();
+    params.filter(|(_, param)| func.ty(**param).elem == Scalar::Ptr).map(|(index, _)| index)
+}

@@ -1,0 +1,23 @@
+//! Runs tile IR on a target: picks or compiles the variant for a launch, and calls the driver or the C compiler.
+//!
+//! It is the only caller of a driver, and knows no Python.
+
+mod buffer;
+mod cache;
+mod cc;
+mod cuda;
+mod error;
+mod kernel;
+mod staging;
+mod target;
+mod variant;
+mod writes;
+
+pub use buffer::Buffer;
+pub use cache::{Cache, Usage};
+pub use cuda::{Gpu, Stream};
+pub use error::{Error, Result, catch_panics};
+pub use kernel::Kernel;
+pub use smalti_gpu::Options;
+pub use target::{Target, options_from_environment};
+pub use variant::{Stage, Times, Variant};

@@ -1,0 +1,92 @@
+//! Where a kernel runs, and the environment variables that choose.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use crate::{Error, Gpu, Options, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Target {
+    /// The reference: the tile IR as written, without the optimiser.
+    Interpreter,
+    Cpu,
+    /// A simulated Hopper chip, on host memory. The seed orders its warps.
+    Simulator { multiprocessors: u32, seed: u64 },
+    /// The NVIDIA GPU with this number.
+    Cuda(u32),
+}
+
+impl Target {
+    /// The simulator with the multiprocessors of an H100 SXM or an H200.
+    pub const HOPPER: Self = Self::Simulator { multiprocessors: 132, seed: 0 };
+
+    /// The target that `SMALTI_TARGET` names, if it is set.
+    pub fn from_environment() -> Result<Option<Self>> {
+        setting("SMALTI_TARGET")
+    }
+
+    /// The target that `SMALTI_TARGET` names, else the first GPU that can be used, else the CPU.
+    pub fn best() -> Result<Self> {
+        let usable_gpu = || (0..Gpu::count().ok()?).find(|&ordinal| Gpu::get(ordinal).is_ok_and(Gpu::is_supported));
+        Ok(Self::from_environment()?.or_else(|| usable_gpu().map(Self::Cuda)).unwrap_or(Self::Cpu))
+    }
+
+    /// Waits for all that was launched. Only GPUs run kernels after their launch has returned.
+    pub fn synchronize(self) -> Result<()> {
+        match self {
+            Self::Cuda(ordinal) => Gpu::get(ordinal)?.synchronize(),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = Error;
+
+    /// The simulator takes its size and seed from `SMALTI_SIM_SMS` and `SMALTI_SIM_SEED`.
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "cpu" => Ok(Self::Cpu),
+            "interp" => Ok(Self::Interpreter),
+            "cuda" => Ok(Self::Cuda(0)),
+            "sim:sm_90" => {
+                let multiprocessors = setting("SMALTI_SIM_SMS")?.unwrap_or(132);
+                if !(1..=1024).contains(&multiprocessors) {
+                    return Err(Error::Setting("SMALTI_SIM_SMS must be from 1 to 1024".into()));
+                }
+                Ok(Self::Simulator { multiprocessors, seed: setting("SMALTI_SIM_SEED")?.unwrap_or(0) })
+            }
+            _ => name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda).ok_or_else(|| {
+                Error::Setting(format!("unknown target `{name}`: use cpu, interp, sim:sm_90, cuda or cuda:N"))
+            }),
+        }
+    }
+}
+
+impl Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Interpreter => f.write_str("interp"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Simulator { .. } => f.write_str("sim:sm_90"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// The default options, without the transformations that `SMALTI_DISABLE` lists.
+pub fn options_from_environment() -> Result<Options> {
+    let mut options = Options::default();
+    if let Some(disabled) = setting("SMALTI_DISABLE")? {
+        options.disabled = disabled;
+    }
+    Ok(options)
+}
+
+/// An empty variable counts as unset.
+fn setting<T: FromStr<Err: Display>>(variable: &str) -> Result<Option<T>> {
+    let Some(text) = std::env::var_os(variable).filter(|text| !text.is_empty()) else { return Ok(None) };
+    let text = text.to_string_lossy();
+    text.parse().map(Some).map_err(|reason| Error::Setting(format!("{variable}={text}: {reason}")))
+}
