@@ -1,8 +1,36 @@
 """A compiler for Triton kernels, for Hopper GPUs and for CPUs."""
 
-from .runtime.jit import JITFunction, jit
+from . import language, tools
+from ._device import DeviceArray, to_device
+from ._native import CompiledKernel, __version__
+from .errors import CompilationError, DeviceError, KernelFault, OutOfResources, SmaltiError, ToolchainError, TritonError
+from .runtime.autotuner import Config, autotune, heuristics
+from .runtime.jit import JITFunction, KernelInterface, jit
 
-__all__ = ["JITFunction", "cdiv", "jit", "next_power_of_2"]
+__all__ = [
+    "CompilationError",
+    "CompiledKernel",
+    "Config",
+    "DeviceArray",
+    "DeviceError",
+    "JITFunction",
+    "KernelFault",
+    "KernelInterface",
+    "OutOfResources",
+    "SmaltiError",
+    "ToolchainError",
+    "TritonError",
+    "__version__",
+    "autotune",
+    "cdiv",
+    "heuristics",
+    "jit",
+    "language",
+    "next_power_of_2",
+    "set_allocator",
+    "to_device",
+    "tools",
+]
 
 
 def cdiv(x: int, y: int) -> int:
@@ -12,4 +40,8 @@ def cdiv(x: int, y: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     """The smallest power of two that is at least `n`; 0 for 0."""
-    return 1 << (n - 1).bit_length() if n > 0 else 0
+    return 1 << int(n - 1).bit_length() if n > 0 else 0
+
+
+def set_allocator(allocator: object) -> None:
+    """Triton needs scratch memory for descriptors made in a kernel. smalti needs none, and never calls `allocator`."""

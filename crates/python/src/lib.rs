@@ -1,8 +1,38 @@
 //! The Python binding, `smalti._native`. The package around it is in `python/smalti`.
 
+mod arrays;
+mod compiled;
+mod dispatcher;
+mod errors;
+mod host;
+mod launch;
+mod options;
+mod signature;
+mod specialize;
+
+use std::ffi::OsString;
+
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("__version__", env!("CARGO_PKG_VERSION"))
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<arrays::DeviceArray>()?;
+    module.add_class::<compiled::CompiledKernel>()?;
+    module.add_class::<dispatcher::Dispatcher>()?;
+    module.add_function(wrap_pyfunction!(dispatcher::note_source_edit, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}
+
+/// The command line. Returns the exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>, python: OsString) -> u8 {
+    py.detach(|| smalti::cli::main(arguments, &python))
+}
+
+/// `isinstance`, without its hooks, which are slow when the answer is no.
+fn is_of_class(object: &Bound<'_, PyAny>, class: &Py<PyType>) -> bool {
+    // SAFETY: both objects are alive, and the second is a type.
+    unsafe { pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), class.as_ptr().cast()) != 0 }
 }

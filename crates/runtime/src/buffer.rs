@@ -38,6 +38,14 @@ impl Buffer {
         Ok(Self { gpu: None, address: start as u64, len })
     }
 
+    /// Whether the kernels of `target` can reach it.
+    pub fn is_on(&self, target: Target) -> bool {
+        match target {
+            Target::Cuda(ordinal) => self.gpu.zip(Gpu::get(ordinal).ok()).is_some_and(|(own, gpu)| ptr::eq(own, gpu)),
+            _ => self.gpu.is_none(),
+        }
+    }
+
     /// Where it lies, as its target's kernels see it.
     pub fn addresses(&self) -> Range<u64> {
         self.address..self.address + self.len as u64

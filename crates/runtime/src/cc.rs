@@ -94,3 +94,8 @@ fn open(bytes: &[u8], folder: &Path) -> io::Result<Library> {
         Ok(Library { entry, _library: library })
     }
 }
+
+/// The first line of the C compiler's version, or why there is no compiler.
+pub fn c_compiler() -> Result<String, String> {
+    Ok(Compiler::find()?.version.lines().next().unwrap_or_default().into())
+}

@@ -15,6 +15,7 @@ mod writes;
 
 pub use buffer::Buffer;
 pub use cache::{Cache, Usage};
+pub use cc::c_compiler;
 pub use cuda::{Gpu, Stream};
 pub use error::{Error, Result, catch_panics};
 pub use kernel::Kernel;

@@ -1,1 +1,16 @@
 """Kernels as Python objects, and their launches."""
+
+from ..errors import OutOfResources
+from .autotuner import Autotuner, Config, Heuristics, autotune, heuristics
+from .jit import JITFunction, KernelInterface
+
+__all__ = [
+    "Autotuner",
+    "Config",
+    "Heuristics",
+    "JITFunction",
+    "KernelInterface",
+    "OutOfResources",
+    "autotune",
+    "heuristics",
+]

@@ -1,0 +1,114 @@
+//! Any library's arrays, through DLPack.
+//!
+//! The capsule is only borrowed: it is kept until the launch returns, and then frees what it holds.
+
+use std::ffi::c_void;
+use std::slice;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+use smalti_front::DType;
+use smalti_runtime::Target;
+
+use super::{Array, Extent, FLOATS, Place, SIGNED, UNSIGNED, sized, span, torch};
+
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const CUDA_MANAGED: i32 = 13;
+/// DLPack's name for CUDA's legacy default stream.
+const DEFAULT_STREAM: usize = 1;
+const READ_ONLY: u64 = 1;
+/// Writes to a copy would be lost.
+const IS_COPY: u64 = 2;
+
+/// `DLTensor`, with which `DLManagedTensor` starts.
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device: [i32; 2],
+    rank: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    /// In elements. Null means row-major.
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`, in major version 1.
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+impl Tensor {
+    fn element(&self) -> Option<DType> {
+        match (self.code, u32::from(self.bits), self.lanes) {
+            (0, bits, 1) => sized(SIGNED, bits),
+            (1, bits, 1) => sized(UNSIGNED, bits),
+            (2, bits, 1) => sized(FLOATS, bits),
+            (4, 16, 1) => Some(DType::BF16),
+            (6, 8, 1) => Some(DType::INT1),
+            (10, 8, 1) => Some(DType::FP8E4NV),
+            (12, 8, 1) => Some(DType::FP8E5),
+            _ => None,
+        }
+    }
+
+    fn by_axis(&self, values: *const i64) -> Option<&[i64]> {
+        // SAFETY: the shape and the strides are null, or have an entry for each axis.
+        (!values.is_null()).then(|| unsafe { slice::from_raw_parts(values, self.rank as usize) })
+    }
+}
+
+pub fn array<'py>(object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+    let py = object.py();
+    let keywords = PyDict::new(py);
+    let place = match object.call_method0("__dlpack_device__")?.extract::<(i32, u32)>()? {
+        (CPU | CUDA_HOST, _) => Place::Host,
+        (CUDA | CUDA_MANAGED, ordinal) => {
+            keywords.set_item("stream", torch::current_stream(py, ordinal)?.0.max(DEFAULT_STREAM))?;
+            Place::On(Target::Cuda(ordinal))
+        }
+        (kind, _) => return Err(PyValueError::new_err(format!("DLPack device type {kind} is neither CPU nor CUDA"))),
+    };
+    keywords.set_item("max_version", (1, 0))?;
+    let capsule = match object.call_method("__dlpack__", (), Some(&keywords)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            keywords.del_item("max_version")?;
+            object.call_method("__dlpack__", (), Some(&keywords))
+        }
+        capsule => capsule,
+    };
+    let capsule = capsule?.cast_into::<PyCapsule>()?;
+    // SAFETY: a capsule's name says which structure it holds, and every version starts with its number.
+    let (tensor, flags) = unsafe {
+        match capsule.pointer_checked(Some(c"dltensor_versioned")) {
+            Ok(pointer) if pointer.cast::<u32>().read() != 1 => {
+                return Err(PyValueError::new_err("only version 1 of DLPack is supported"));
+            }
+            Ok(pointer) => {
+                let versioned = pointer.cast::<Versioned>().as_ref();
+                (&versioned.tensor, versioned.flags)
+            }
+            Err(_) => (capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref(), 0),
+        }
+    };
+    let Tensor { code, bits, lanes, .. } = tensor;
+    let unsupported = || PyTypeError::new_err(format!("DLPack type {code} of {bits} bits x {lanes} is not supported"));
+    let element = tensor.element().ok_or_else(unsupported)?;
+    let (address, bytes) = (tensor.data as u64 + tensor.byte_offset, i64::from(bits / 8));
+    let shape = tensor.by_axis(tensor.shape).unwrap_or_default();
+    let extent = Extent::Known(match tensor.by_axis(tensor.strides) {
+        Some(strides) => span(address, bytes as u64, shape.iter().zip(strides).map(|(&size, step)| (size, step * bytes))),
+        None => address..address + (shape.iter().product::<i64>() * bytes) as u64,
+    });
+    Ok(Array { address, element, place, read_only: flags & (READ_ONLY | IS_COPY) != 0, owner: capsule.into_any(), extent })
+}

@@ -1,0 +1,95 @@
+//! PyTorch's tensors and streams.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+use smalti_front::DType;
+use smalti_runtime::{Stream, Target};
+
+use super::{Array, ELEMENTS, Extent, Place, imported};
+
+pub struct Torch {
+    module: Py<PyAny>,
+    tensor: Py<PyType>,
+    elements: Vec<(Py<PyAny>, DType)>,
+    /// Builds without CUDA have none.
+    raw_stream: Option<Py<PyAny>>,
+    cuda_started: PyOnceLock<()>,
+}
+
+impl Torch {
+    pub fn get(py: Python<'_>) -> Option<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || Self::find(py).ok_or(())).ok()
+    }
+
+    fn find(py: Python<'_>) -> Option<Self> {
+        let module = imported(intern!(py, "torch"))?;
+        let tensor = module.getattr("Tensor").ok()?.cast_into().ok()?.unbind();
+        let elements = ELEMENTS.iter().filter_map(|&(name, dtype)| Some((module.getattr(name).ok()?.unbind(), dtype)));
+        let elements = elements.collect();
+        let raw_stream = module.getattr("_C").ok()?.getattr("_cuda_getCurrentRawStream").ok().map(Bound::unbind);
+        Some(Self { module: module.unbind(), tensor, elements, raw_stream, cuda_started: PyOnceLock::new() })
+    }
+
+    pub(super) fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
+        crate::is_of_class(object, &self.tensor)
+    }
+
+    pub(super) fn array<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+        let py = tensor.py();
+        let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Place::On(Target::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?))
+        } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Place::Host
+        } else {
+            let device = tensor.getattr("device")?;
+            return Err(PyValueError::new_err(format!("the tensor is on {device}; kernels run on cpu and cuda")));
+        };
+        let dtype = tensor.getattr(intern!(py, "dtype"))?;
+        let Some(&(_, element)) = self.elements.iter().find(|(known, _)| known.is(&dtype)) else {
+            return Err(PyTypeError::new_err(format!("tensors of {dtype} are not supported")));
+        };
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        if address == 0 && tensor.call_method0("numel")?.is_truthy()? {
+            return Err(PyValueError::new_err("the tensor has elements but no memory: it is fake, or its storage was freed"));
+        }
+        let extent = Extent::Later(storage, OnceCell::new());
+        Ok(Array { address, element, place, read_only: false, owner: tensor.clone(), extent })
+    }
+
+    /// Asking for a stream or a device would start CUDA.
+    fn uses_cuda(&self, py: Python<'_>) -> bool {
+        let ask = || self.module.bind(py).getattr("cuda")?.call_method0("is_initialized")?.is_truthy();
+        self.cuda_started.get_or_try_init(py, || ask().unwrap_or(false).then_some(()).ok_or(())).is_ok()
+    }
+}
+
+fn storage(tensor: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
+    let py = tensor.py();
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    let start: u64 = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let bytes: u64 = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+    // An empty view has the address 0, wherever its storage is.
+    let is_empty = !tensor.call_method0(intern!(py, "data_ptr"))?.is_truthy()?;
+    Ok(if is_empty { 0..0 } else { start..start + bytes })
+}
+
+/// PyTorch's current stream on a GPU, if the program uses PyTorch's CUDA side; otherwise the default stream.
+pub fn current_stream(py: Python<'_>, ordinal: u32) -> PyResult<Stream> {
+    match Torch::get(py).filter(|torch| torch.uses_cuda(py)).and_then(|torch| torch.raw_stream.as_ref()) {
+        Some(raw_stream) => raw_stream.bind(py).call1((ordinal,))?.extract().map(Stream),
+        None => Ok(Stream::default()),
+    }
+}
+
+/// PyTorch's current GPU, if the program uses PyTorch's CUDA side.
+pub fn current_device(py: Python<'_>) -> PyResult<Option<u32>> {
+    let Some(torch) = Torch::get(py).filter(|torch| torch.uses_cuda(py)) else { return Ok(None) };
+    torch.module.bind(py).getattr("cuda")?.call_method0("current_device")?.extract().map(Some)
+}

@@ -1,0 +1,135 @@
+//! `smalti compile`.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use smalti_ir::launch::PlainLaunch;
+use smalti_ir::{Func, Scalar};
+use smalti_runtime::{Kernel, Stage, Target, options_from_environment};
+
+use super::Outcome;
+
+/// A size at which no fast path is missed for being too small or too large.
+const SAMPLE_SIZE: u64 = 4096;
+
+#[derive(Args)]
+pub struct Request {
+    /// A Python file; it is read, not run
+    file: PathBuf,
+    /// The function to compile; may be left out if the file has only one
+    kernel: Option<String>,
+    /// A type or a constant for each parameter: "x=*bf16:16, n=i32, eps=fp32, BLOCK=1024" (:16 is a known divisor)
+    #[arg(long, short, default_value = "")]
+    signature: String,
+    #[arg(long, short, value_enum, default_value = "ptx")]
+    emit: Form,
+    #[arg(long, default_value_t = 4)]
+    num_warps: u32,
+    #[arg(long, default_value_t = 3)]
+    num_stages: u32,
+    /// Compile for programmatic dependent launch
+    #[arg(long)]
+    launch_pdl: bool,
+    /// Never fuse a multiplication into an addition
+    #[arg(long)]
+    no_fp_fusion: bool,
+    /// The grid of the launch to compile for
+    #[arg(long, value_delimiter = ',', default_value = "1024", value_name = "X[,Y[,Z]]")]
+    grid: Vec<u32>,
+    /// Arguments of the launch to compile for; other integers are 4096 (4095 with no divisor) and floats 1
+    #[arg(long, value_delimiter = ',', value_name = "NAME=NUMBER,...")]
+    values: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Form {
+    Tile,
+    Thread,
+    Ptx,
+    C,
+}
+
+/// The listing goes to standard output; the schedule and the remarks go to standard error.
+pub fn compile(request: &Request) -> Outcome {
+    let file = request.file.to_string_lossy();
+    let source = fs::read_to_string(&request.file).map_err(|error| format!("cannot read {file}: {error}"))?;
+    let name = request.kernel.as_deref().map_or_else(|| only_kernel(&source), Ok)?;
+    let func = smalti_front::compile_module(&file, &source, name, &smalti_front::parse_signature(&request.signature)?)?;
+    let launch = sample_launch(&func, request)?;
+
+    let mut options = options_from_environment()?;
+    (options.warps, options.stages) = (request.num_warps, request.num_stages.max(1));
+    (options.dependent_launch, options.fuse_multiply_add) = (request.launch_pdl, !request.no_fp_fusion);
+    let kernel = Kernel::new(func, Target::HOPPER, options)?;
+    let stage = match request.emit {
+        Form::Tile => return print(&kernel.func().to_string()),
+        Form::C => {
+            let mut machine = smalti_cpu::Options::host();
+            machine.fuse_multiply_add = !request.no_fp_fusion;
+            return print(&smalti_cpu::compile(kernel.func(), &machine, &launch)?.source);
+        }
+        Form::Thread => Stage::Thread,
+        Form::Ptx => Stage::Ptx,
+    };
+    let variant = kernel.variant(&launch)?;
+    print(&variant.listing(stage).unwrap_or_default())?;
+    for note in variant.schedule().into_iter().chain(variant.remarks()) {
+        writeln!(io::stderr(), "{}", note.trim_end())?;
+    }
+    Ok(())
+}
+
+fn print(listing: &str) -> Outcome {
+    Ok(writeln!(io::stdout(), "{}", listing.trim_end())?)
+}
+
+fn only_kernel(source: &str) -> Outcome<&str> {
+    let (mut kernels, mut decorated) = (Vec::new(), false);
+    for line in source.lines() {
+        decorated |= line.starts_with('@') && line.contains("jit");
+        if let Some(rest) = line.strip_prefix("def ")
+            && std::mem::take(&mut decorated)
+        {
+            kernels.extend(rest.split('(').next().map(str::trim));
+        }
+    }
+    match kernels[..] {
+        [kernel] => Ok(kernel),
+        [] => Err("the file has no @jit function at its top level".into()),
+        _ => Err(format!("name the kernel after the file: one of {}", kernels.join(", ")).into()),
+    }
+}
+
+/// Code is always made for a launch. This one's arrays lie far apart, and nothing divides by more than is promised.
+fn sample_launch(func: &Func, request: &Request) -> Outcome<PlainLaunch> {
+    let mut launch = PlainLaunch { grid: [1; 3], ..PlainLaunch::default() };
+    launch.grid.get_mut(..request.grid.len()).ok_or("a grid has at most three axes")?.copy_from_slice(&request.grid);
+    let types: Vec<_> = func[func.body].params.iter().map(|&value| func.ty(value).elem).collect();
+    for (index, (param, &ty)) in func.params.iter().zip(&types).enumerate() {
+        let (start, divisor) = ((index as u64 + 1) << 40, u64::from(param.divisor));
+        launch.arguments.push(match ty {
+            Scalar::Ptr if divisor >= 16 => start,
+            Scalar::Ptr => start + 8,
+            _ if ty.is_float() => ty.from_f64(1.0),
+            _ if divisor > 1 => ty.truncate(SAMPLE_SIZE.max(divisor)),
+            _ => ty.truncate(SAMPLE_SIZE - 1),
+        });
+        launch.allocations.push((ty == Scalar::Ptr).then(|| start..start + (1 << 30)));
+    }
+    for given in &request.values {
+        let (name, text) = given.split_once('=').ok_or_else(|| format!("--values takes NAME=NUMBER, not `{given}`"))?;
+        let (name, text) = (name.trim(), text.trim());
+        let index = func.params.iter().position(|param| param.name == name);
+        let index = index.ok_or_else(|| format!("`{name}` is not a run-time argument of `{}`", func.name))?;
+        let (ty, divisor) = (types[index], func.params[index].divisor);
+        let suits = |value: &i64| ty.is_int() && crate::fits(ty, *value) && value % i64::from(divisor) == 0;
+        let bits = match ty.is_float() {
+            true => text.parse().ok().map(|value| ty.from_f64(value)),
+            false => text.parse().ok().filter(suits).map(|value| ty.truncate(value as u64)),
+        };
+        launch.arguments[index] = bits.ok_or_else(|| format!("`{text}` is no value for `{name}`, which is {ty}:{divisor}"))?;
+    }
+    Ok(launch)
+}

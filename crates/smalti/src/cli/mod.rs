@@ -1,0 +1,108 @@
+//! The command line, for the `smalti` binary and for `python -m smalti`.
+
+mod compile;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use clap::{Parser, Subcommand};
+use smalti_runtime::{Cache, Gpu, catch_panics};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// A compiler for Triton kernels, for Hopper GPUs and for CPUs.
+#[derive(Parser)]
+#[command(name = "smalti", version)]
+enum Action {
+    /// Run a Python program with `triton` meaning smalti, in its child processes too
+    #[command(override_usage = "smalti run FILE [ARGUMENTS]...\n       smalti run -m MODULE [ARGUMENTS]...")]
+    Run {
+        /// What to pass to Python
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Print a kernel's tile IR, thread IR, PTX or C; needs no GPU
+    Compile(compile::Request),
+    /// List what kernels can run on
+    Devices,
+    /// Show or clear the disk cache of machine code
+    Cache {
+        #[command(subcommand)]
+        action: Option<CacheAction>,
+    },
+}
+
+#[derive(Subcommand)]
+enum CacheAction {
+    /// Remove every entry
+    Clear,
+}
+
+/// Takes the arguments after the program's name, and the interpreter for `run`. Returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8 {
+    let action = match Action::try_parse_from(std::iter::once("smalti".into()).chain(arguments)) {
+        Ok(action) => action,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    let outcome = catch_panics(|| match action {
+        Action::Run { arguments } => run(python, &arguments),
+        Action::Compile(request) => compile::compile(&request),
+        Action::Devices => devices(),
+        Action::Cache { action } => cache(action),
+    });
+    let Err(error) = outcome.unwrap_or_else(|panic| Err(panic.into())) else { return 0 };
+    // A reader such as `head` has seen all that it wants.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    let message = error.to_string();
+    let _ = writeln!(io::stderr(), "error: {}", message.strip_prefix("error: ").unwrap_or(&message));
+    1
+}
+
+fn run(python: &OsStr, arguments: &[OsString]) -> Outcome {
+    let error = Command::new(python).args(["-m", "smalti._run"]).args(arguments).exec();
+    Err(format!("cannot start {}: {error}", python.display()).into())
+}
+
+fn devices() -> Outcome {
+    let mut out = io::stdout().lock();
+    match Gpu::count() {
+        Ok(count) => {
+            for ordinal in 0..count {
+                let gpu = Gpu::get(ordinal)?;
+                let Gpu { name, capability, multiprocessors, memory_bytes, driver_version, .. } = gpu;
+                writeln!(
+                    out,
+                    "cuda:{ordinal:<5} {name}, sm_{capability}, {multiprocessors} multiprocessors, {} GiB, CUDA {}.{}{}",
+                    memory_bytes >> 30,
+                    driver_version / 1000,
+                    driver_version % 1000 / 10,
+                    if gpu.is_supported() { "" } else { " (not supported: only sm_90 is)" }
+                )?;
+            }
+        }
+        Err(reason) => writeln!(out, "cuda       {reason}")?,
+    }
+    let compiler = smalti_runtime::c_compiler().unwrap_or_else(|reason| format!("{reason}: the interpreter stands in"));
+    let (threads, vectors) = (smalti_cpu::threads(), smalti_cpu::Options::host().vectors);
+    writeln!(out, "cpu        {threads} threads, {vectors:?} vectors, {compiler}")?;
+    writeln!(out, "interp     the reference interpreter")?;
+    Ok(writeln!(out, "sim:sm_90  a simulated Hopper GPU that checks for races")?)
+}
+
+fn cache(action: Option<CacheAction>) -> Outcome {
+    let Some(cache) = Cache::from_environment() else { return Ok(writeln!(io::stdout(), "the cache is off")?) };
+    let (usage, verb) = match action {
+        Some(CacheAction::Clear) => (cache.clear(), "removed "),
+        None => (cache.usage(), ""),
+    };
+    let folder = cache.folder().display();
+    let usage = usage.map_err(|error| format!("{folder}: {error}"))?;
+    Ok(writeln!(io::stdout(), "{folder}: {verb}{} entries, {:.1} MB", usage.entries, usage.bytes as f64 / 1e6)?)
+}

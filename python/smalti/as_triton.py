@@ -1,0 +1,57 @@
+"""Importing this module makes `import triton` mean smalti, for the rest of the process."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import smalti
+
+# The release whose language and semantics smalti follows.
+_TRITON_VERSION = "3.6.0"
+
+
+class _Aliases:
+    """Finds and loads `triton.x` as the very module `smalti.x`, so that each class exists once."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.startswith("triton.") and importlib.util.find_spec(_our_name(name)):
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
+
+
+def _our_name(name: str) -> str:
+    return "smalti" + name.removeprefix("triton")
+
+
+def _attribute(name: str) -> object:
+    try:
+        return getattr(smalti, name)
+    except AttributeError:
+        raise AttributeError(f"triton.{name} is not supported: in this process `triton` means smalti") from None
+
+
+def _install() -> None:
+    if "triton" in sys.modules:
+        raise ImportError(
+            "Triton is already imported. Import smalti.as_triton before anything that imports triton "
+            "(torch._dynamo does), or start the program with `smalti run`."
+        )
+    # The package alone is a module of its own, because libraries read its version.
+    aliases = _Aliases()
+    triton = importlib.util.module_from_spec(ModuleSpec("triton", aliases, is_package=True))  # type: ignore[arg-type]
+    vars(triton).update({name: getattr(smalti, name) for name in smalti.__all__})
+    vars(triton).update(__version__=_TRITON_VERSION, __file__=__file__, __getattr__=_attribute)
+    sys.modules["triton"] = triton
+    sys.meta_path.insert(0, aliases)
+
+
+_install()

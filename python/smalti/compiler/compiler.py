@@ -1,0 +1,5 @@
+"""Where Triton keeps `CompiledKernel`."""
+
+from .._native import CompiledKernel
+
+__all__ = ["CompiledKernel"]

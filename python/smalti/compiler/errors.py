@@ -1,0 +1,5 @@
+"""Where Triton keeps the errors of compiling."""
+
+from ..errors import CompilationError, CompileTimeAssertionFailure, UnsupportedLanguageConstruct
+
+__all__ = ["CompilationError", "CompileTimeAssertionFailure", "UnsupportedLanguageConstruct"]
