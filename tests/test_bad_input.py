@@ -91,7 +91,8 @@ def test_a_wrong_launch(launch, kind, message):
 
 
 @pytest.mark.parametrize(
-    ("variable", "value"), [("SMALTI_TARGET", "gpu"), ("SMALTI_DISABLE", "gravity"), ("SMALTI_SIM_SMS", "0"), ("SMALTI_SIM_SEED", "x")]
+    ("variable", "value"),
+    [("SMALTI_TARGET", "gpu"), ("SMALTI_DISABLE", "gravity"), ("SMALTI_SIM_SMS", "0"), ("SMALTI_SIM_SEED", "x")],
 )
 def test_a_wrong_setting_is_named(monkeypatch, variable, value):
     monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")

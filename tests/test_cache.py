@@ -46,7 +46,13 @@ def run(python, cache):
 
 
 def test_an_edited_global_or_helper_is_compiled_again_and_nothing_else_is(run):
-    assert [run(5), run(6), run(6, "*"), run(6, "*"), run(5)] == ["10 built", "11 built", "12 built", "12 cached", "10 cached"]
+    assert [run(5), run(6), run(6, "*"), run(6, "*"), run(5)] == [
+        "10 built",
+        "11 built",
+        "12 built",
+        "12 cached",
+        "10 cached",
+    ]
 
 
 def test_a_damaged_or_deleted_entry_is_compiled_again(run, cache):
@@ -85,7 +91,9 @@ def test_with_no_c_compiler_the_interpreter_runs_and_warns_once(python, cache):
 
 def test_a_failing_c_compiler_is_quoted(python, cache):
     done = python(program=PROGRAM.format(start=0, operator="+"), status=1, CC="cc -include no-such-header.h")
-    assert "ToolchainError" in done.stderr and "no-such-header.h" in done.stderr and "SMALTI_TARGET=interp" in done.stderr
+    assert (
+        "ToolchainError" in done.stderr and "no-such-header.h" in done.stderr and "SMALTI_TARGET=interp" in done.stderr
+    )
 
 
 def test_the_command_shows_and_clears_it(run, python, cache):

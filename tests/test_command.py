@@ -69,7 +69,9 @@ def test_devices(python):
     assert names[0].startswith("cuda") and names[-3:] == ["cpu", "interp", "sim:sm_90"]
 
 
-@pytest.mark.parametrize(("form", "word"), [("tile", "load"), ("thread", "add_kernel"), ("ptx", ".entry"), ("c", "void")])
+@pytest.mark.parametrize(
+    ("form", "word"), [("tile", "load"), ("thread", "add_kernel"), ("ptx", ".entry"), ("c", "void")]
+)
 def test_compile_prints_each_form(python, form, word):
     assert word in python("-m", "smalti", "compile", *ADD, "--emit", form, "--values", "n=32").stdout
 

@@ -102,7 +102,9 @@ def test_matmul_in_every_type_and_layout(plain, target, dtype, layouts):
     check_matmul(plain, target, (144, 80, 208), layouts, dtype, BM=64, BN=64)
 
 
-@pytest.mark.parametrize(("bm", "bn", "warps", "stages"), [(128, 256, 8, 3), (128, 256, 8, 4), (128, 128, 4, 4), (64, 128, 4, 5)])
+@pytest.mark.parametrize(
+    ("bm", "bn", "warps", "stages"), [(128, 256, 8, 3), (128, 256, 8, 4), (128, 128, 4, 4), (64, 128, 4, 5)]
+)
 @pytest.mark.parametrize("shape", [(256, 512, 128), (200, 272, 400)], ids=str)
 def test_matmul_in_the_benchmarks_configurations(plain, target, shape, bm, bn, warps, stages):
     check_matmul(plain, target, shape, out=torch.bfloat16, BM=bm, BN=bn, num_warps=warps, num_stages=stages)
@@ -148,10 +150,16 @@ def test_matmul_in_int8(target, transposed, m, n, k):
     assert torch.equal(exact(c), exact(a) @ exact(b))
 
 
-@pytest.mark.parametrize(("bm", "bn", "warps", "stages"), [(128, 128, 8, 4), (64, 128, 4, 3), (256, 128, 8, 3), (64, 64, 4, 5)])
-@pytest.mark.parametrize(("m", "n", "k", "column_major"), [(256, 256, 256, True), (75, 200, 640, False), (300, 144, 128, True)])
+@pytest.mark.parametrize(
+    ("bm", "bn", "warps", "stages"), [(128, 128, 8, 4), (64, 128, 4, 3), (256, 128, 8, 3), (64, 64, 4, 5)]
+)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "column_major"), [(256, 256, 256, True), (75, 200, 640, False), (300, 144, 128, True)]
+)
 def test_scaled_matmul(plain, target, m, n, k, column_major, bm, bn, warps, stages):
-    a, a_scale = (t.to(target) for t in plain.quantize(torch.randn(m, k) * torch.rand(m, k // 128).repeat_interleave(128, 1), 1))
+    a, a_scale = (
+        t.to(target) for t in plain.quantize(torch.randn(m, k) * torch.rand(m, k // 128).repeat_interleave(128, 1), 1)
+    )
     b, b_scale = (t.to(target) for t in plain.quantize(torch.randn(n, k), 128))
     a_scale = a_scale.t().contiguous().t() if column_major else a_scale
     c = blank(m, n, dtype=torch.bfloat16, device=target)
@@ -177,7 +185,9 @@ def test_scaled_matmul(plain, target, m, n, k, column_major, bm, bn, warps, stag
 def test_attention(plain, target, causal, shape, dtype, offset, bm, bn, warps):
     q, k, v, out = (make(*shape, dtype=dtype, device=target, offset=offset) for make in (randn, randn, randn, blank))
     plain.attention(q, k, v, out, causal, BM=bm, BN=bn, num_warps=warps)
-    want, size = (F.scaled_dot_product_attention(exact(q), exact(k), x, is_causal=causal) for x in (exact(v), exact(v).abs()))
+    want, size = (
+        F.scaled_dot_product_attention(exact(q), exact(k), x, is_causal=causal) for x in (exact(v), exact(v).abs())
+    )
     # The kernel rounds each weight to the values' type. In tf32 the scores lose bits as well.
     in_tf32 = dtype == torch.float32 and target.name in ("cuda", "sim:sm_90")
     check(out, want, (2**-7 if in_tf32 else ROUNDING[dtype] + 1e-5) * size)

@@ -22,7 +22,12 @@ pub struct CompiledKernel {
 
 impl CompiledKernel {
     pub fn new(kernel: &Kernel, variant: &Arc<Variant>, front_end: Duration) -> Self {
-        Self { variant: variant.clone(), name: kernel.func().name.clone(), target: kernel.target().to_string(), front_end }
+        Self {
+            variant: variant.clone(),
+            name: kernel.func().name.clone(),
+            target: kernel.target().to_string(),
+            front_end,
+        }
     }
 }
 

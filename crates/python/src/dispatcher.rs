@@ -139,7 +139,8 @@ impl Dispatcher {
         assert_eq!(func.params.len(), specialized.values.len(), "each run-time value is one parameter");
         let (front_end, reads) = (began.elapsed(), host.into_reads());
         let kernel = py.detach(|| Kernel::new(func, target, options.clone())).map_err(runtime_error)?;
-        let fresh = Arc::new(Specialization { kernel, options, reads, source_edits, front_end, compiled: boxcar::Vec::new() });
+        let fresh =
+            Arc::new(Specialization { kernel, options, reads, source_edits, front_end, compiled: boxcar::Vec::new() });
 
         let mut table = self.table();
         let all = table.entry(tokens.into()).or_default();
@@ -160,10 +161,18 @@ fn variant<'a>(py: Python<'_>, kernel: &'a Kernel, live: &LiveLaunch) -> PyResul
 }
 
 /// A launch is as safe as its kernel: like any foreign call from Python, it is trusted to stay within its arrays.
-fn run<'a>(py: Python<'_>, kernel: &'a Kernel, live: &LiveLaunch, destination: &Destination) -> PyResult<&'a Arc<Variant>> {
-    if let Some(pointer) = live.pointers.iter().find(|pointer| pointer.array.read_only && kernel.writes(pointer.index)) {
+fn run<'a>(
+    py: Python<'_>,
+    kernel: &'a Kernel,
+    live: &LiveLaunch,
+    destination: &Destination,
+) -> PyResult<&'a Arc<Variant>> {
+    if let Some(pointer) = live.pointers.iter().find(|pointer| pointer.array.read_only && kernel.writes(pointer.index))
+    {
         let (name, kernel) = (pointer.parameter, &kernel.func().name);
-        return Err(PyValueError::new_err(format!("`{name}` is read-only, and {kernel}() may write to it; pass a copy")));
+        return Err(PyValueError::new_err(format!(
+            "`{name}` is read-only, and {kernel}() may write to it; pass a copy"
+        )));
     }
     if destination.copies {
         let launch = live.resolve();

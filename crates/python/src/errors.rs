@@ -4,12 +4,13 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
 use smalti_front::{Diagnostic, ErrorKind};
-use smalti_runtime::Error;
+use smalti_runtime::{Error, GpuError};
 
 import_exception!(smalti.errors, SmaltiError);
 import_exception!(smalti.errors, CompilationError);
 import_exception!(smalti.errors, CompileTimeAssertionFailure);
 import_exception!(smalti.errors, UnsupportedLanguageConstruct);
+import_exception!(smalti.errors, OutOfResources);
 import_exception!(smalti.errors, DeviceError);
 import_exception!(smalti.errors, KernelFault);
 import_exception!(smalti.errors, ToolchainError);
@@ -19,6 +20,7 @@ pub fn runtime_error(error: Error) -> PyErr {
     match error {
         Error::Setting(_) | Error::Launch(_) => PyValueError::new_err(message),
         Error::Device(_) | Error::Driver { .. } => DeviceError::new_err(message),
+        Error::Gpu(GpuError::OutOfSharedMemory { .. }) => OutOfResources::new_err(message),
         Error::Gpu(_) | Error::Cpu(_) => CompilationError::new_err(message),
         Error::Toolchain(_) => ToolchainError::new_err(message),
         Error::Fault(_) => KernelFault::new_err(message),
@@ -42,7 +44,8 @@ pub fn about(py: Python<'_>, subject: &str, error: PyErr) -> PyErr {
     let message = format!("{subject}: {}", error.value(py));
     if error.is_instance_of::<PyTypeError>(py) {
         PyTypeError::new_err(message)
-    } else if error.is_instance_of::<PyValueError>(py) || error.is_instance_of::<pyo3::exceptions::PyOverflowError>(py) {
+    } else if error.is_instance_of::<PyValueError>(py) || error.is_instance_of::<pyo3::exceptions::PyOverflowError>(py)
+    {
         PyValueError::new_err(message)
     } else {
         error

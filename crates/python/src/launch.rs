@@ -77,7 +77,11 @@ pub fn grid(given: &Bound<'_, PyAny>, signature: &Signature, arguments: &[Bound<
     let sizes = match (given.cast::<PyTuple>(), given.cast::<PyList>()) {
         (Ok(tuple), _) => tuple,
         (_, Ok(list)) => &list.to_tuple(),
-        _ => return Err(PyTypeError::new_err(format!("the grid must be a tuple, as in kernel[(4,)](...), not {given:?}"))),
+        _ => {
+            return Err(PyTypeError::new_err(format!(
+                "the grid must be a tuple, as in kernel[(4,)](...), not {given:?}"
+            )));
+        }
     };
     if !(1..=3).contains(&sizes.len()) {
         return Err(PyValueError::new_err(format!("the grid must have 1, 2 or 3 sizes, not {}", sizes.len())));

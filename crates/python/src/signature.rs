@@ -69,13 +69,17 @@ impl Signature {
         let (py, kernel, count) = (positional.py(), &self.kernel, self.parameters.len());
         if positional.len() > count {
             let (names, given) = (self.names(0..count), positional.len());
-            return Err(PyTypeError::new_err(format!("{kernel}() takes {count} arguments ({names}) but {given} were given")));
+            return Err(PyTypeError::new_err(format!(
+                "{kernel}() takes {count} arguments ({names}) but {given} were given"
+            )));
         }
         let mut slots: SmallVec<[_; 32]> = positional.iter().map(Some).collect();
         slots.resize(count, None);
         for (name, value) in named.into_iter().flatten() {
             let Some(meaning) = self.keywords.bind(py).get_item(&name)? else {
-                return Err(PyKeyError::new_err(format!("`{name}` is neither a parameter of {kernel}() nor a launch option")));
+                return Err(PyKeyError::new_err(format!(
+                    "`{name}` is neither a parameter of {kernel}() nor a launch option"
+                )));
             };
             let (position, option) = self.meanings[meaning.extract::<usize>()?];
             if let Some(option) = option {
@@ -91,7 +95,11 @@ impl Signature {
             return Err(PyTypeError::new_err(format!("{kernel}() is missing arguments for: {names}")));
         }
         let default = |parameter: &Parameter| Some(parameter.default.as_ref()?.bind(py).clone());
-        Ok(slots.into_iter().zip(&self.parameters).filter_map(|(slot, parameter)| slot.or_else(|| default(parameter))).collect())
+        Ok(slots
+            .into_iter()
+            .zip(&self.parameters)
+            .filter_map(|(slot, parameter)| slot.or_else(|| default(parameter)))
+            .collect())
     }
 
     fn names(&self, positions: impl Iterator<Item = usize>) -> String {

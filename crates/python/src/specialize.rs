@@ -32,7 +32,10 @@ pub enum Token {
     /// This many items follow.
     Tuple(usize),
     /// The base follows, and then for each axis its size, then its stride, then its block size.
-    Descriptor { rank: usize, pads_with_nan: bool },
+    Descriptor {
+        rank: usize,
+        pads_with_nan: bool,
+    },
 }
 
 /// Numbers the constants that fit no token. Equal objects of one class get one number.
@@ -136,7 +139,11 @@ impl<'a, 'py> Specialized<'a, 'py> {
             self.descriptor(parameter, value)?;
         } else if is_numpy_scalar(value) {
             self.inferred(parameter, &value.call_method0("item")?, deeper(nesting)?)?;
-        } else if value.is_instance_of::<PyString>() || CONSTEXPR.includes(value)? || DTYPE.includes(value)? || JIT.includes(value)? {
+        } else if value.is_instance_of::<PyString>()
+            || CONSTEXPR.includes(value)?
+            || DTYPE.includes(value)?
+            || JIT.includes(value)?
+        {
             self.constant(value, nesting)?;
         } else if let Some(array) = Array::of_dlpack(value)? {
             self.pointer(parameter, array.element, array)?;
@@ -182,7 +189,8 @@ impl<'a, 'py> Specialized<'a, 'py> {
         if strides.len() != rank || block_shape.len() != rank {
             return Err(PyValueError::new_err("the descriptor's shape, strides and block_shape differ in length"));
         }
-        self.tokens.push(Token::Descriptor { rank, pads_with_nan: descriptor.getattr(intern!(py, "padding"))?.eq("nan")? });
+        self.tokens
+            .push(Token::Descriptor { rank, pads_with_nan: descriptor.getattr(intern!(py, "padding"))?.eq("nan")? });
         let base = array(&descriptor.getattr(intern!(py, "base"))?)?;
         self.pointer(parameter, base.element, base)?;
         shape.into_iter().try_for_each(|size| self.integer(parameter, DType::INT32, size.into()))?;
@@ -207,7 +215,9 @@ impl<'a, 'py> Specialized<'a, 'py> {
     fn pointer(&mut self, parameter: &'a Parameter, element: DType, array: Array<'py>) -> PyResult<()> {
         let (address, index) = (array.address, self.values.len());
         if !address.is_multiple_of(element.bits().div_ceil(8).into()) {
-            return Err(PyValueError::new_err(format!("the array's address is not aligned for {element}; pass a copy")));
+            return Err(PyValueError::new_err(format!(
+                "the array's address is not aligned for {element}; pass a copy"
+            )));
         }
         self.pointers.push(Pointer { index, parameter: &parameter.name, array });
         self.value(element.pointer_to(), address, parameter.specialize_alignment);

@@ -42,7 +42,8 @@ impl Compiler {
 
     pub fn load(&self, source: &str, flags: &[&str]) -> Result<Loaded<Library>> {
         let cache = Cache::from_environment();
-        let key = Key::of(&[env::consts::ARCH, env::consts::OS, &self.command, &self.version, &flags.join(" "), source]);
+        let key =
+            Key::of(&[env::consts::ARCH, env::consts::OS, &self.command, &self.version, &flags.join(" "), source]);
         // Some systems forbid running code from the temporary folder.
         let load = |bytes: &[u8]| {
             open(bytes, &env::temp_dir())

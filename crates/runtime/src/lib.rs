@@ -19,6 +19,6 @@ pub use cc::c_compiler;
 pub use cuda::{Gpu, Stream};
 pub use error::{Error, Result, catch_panics};
 pub use kernel::Kernel;
-pub use smalti_gpu::Options;
+pub use smalti_gpu::{Error as GpuError, Options};
 pub use target::{Target, options_from_environment};
 pub use variant::{Stage, Times, Variant};

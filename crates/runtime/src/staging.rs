@@ -47,7 +47,8 @@ impl Staged {
             let mut copy = Copy { host: range.clone(), buffer };
             if !range.is_empty() {
                 // SAFETY: the caller's promise.
-                let bytes = unsafe { slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize) };
+                let bytes =
+                    unsafe { slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize) };
                 copy.buffer.write(copy.offset(range.start) as usize, bytes)?;
             }
             copies.push(copy);
@@ -72,7 +73,8 @@ impl Staged {
         self.written.iter().try_for_each(|range| {
             let copy = copy_of(&self.copies, range);
             // SAFETY: the caller's promise.
-            let bytes = unsafe { slice::from_raw_parts_mut(range.start as *mut u8, (range.end - range.start) as usize) };
+            let bytes =
+                unsafe { slice::from_raw_parts_mut(range.start as *mut u8, (range.end - range.start) as usize) };
             copy.buffer.read(copy.offset(range.start) as usize, bytes)
         })
     }

@@ -12,7 +12,10 @@ pub enum Target {
     Interpreter,
     Cpu,
     /// A simulated Hopper chip, on host memory. The seed orders its warps.
-    Simulator { multiprocessors: u32, seed: u64 },
+    Simulator {
+        multiprocessors: u32,
+        seed: u64,
+    },
     /// The NVIDIA GPU with this number.
     Cuda(u32),
 }

@@ -118,7 +118,8 @@ impl Variant {
                 Code::Simulated(compiled, config) => {
                     let grid = within(compiled.grid(launch), LARGEST_GPU_GRID)?;
                     let arguments: Vec<_> = compiled.arguments(launch).collect();
-                    let buffers: Vec<_> = pointer_arguments(&self.func).filter_map(|at| launch.allocation(at)).collect();
+                    let buffers: Vec<_> =
+                        pointer_arguments(&self.func).filter_map(|at| launch.allocation(at)).collect();
                     sim::run(&compiled.kernel, grid, &arguments, &buffers, config)
                         .map_err(|fault| Error::Fault(fault.to_string()))
                 }

@@ -8,7 +8,8 @@ use smalti_ir::{Def, Func, Inst, Op, Scalar, Value};
 /// itself stored, and so could be loaded and used again.
 pub fn written_arguments(func: &Func) -> Vec<bool> {
     let insts = func.insts_within(func.body);
-    let writes = insts.iter().map(|&inst| &func[inst]).filter(|data| matches!(data.op, Op::Store(_) | Op::Atomic { .. }));
+    let writes =
+        insts.iter().map(|&inst| &func[inst]).filter(|data| matches!(data.op, Op::Store(_) | Op::Atomic { .. }));
     let mut pending: Vec<Value> = writes.flat_map(|data| data.args.iter().copied()).collect();
     let mut reached = HashSet::new();
     while let Some(value) = pending.pop() {

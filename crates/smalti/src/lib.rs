@@ -56,7 +56,13 @@ impl Kernel {
     ///
     /// `signature` gives each parameter a type or a constant: `x=*bf16:16, n=i32, eps=fp32, BLOCK=1024`. `:16` promises
     /// that an integer or an address is a multiple of 16.
-    pub fn from_source(source: &str, name: &str, signature: &str, target: Target, options: Options) -> Result<Self, Error> {
+    pub fn from_source(
+        source: &str,
+        name: &str,
+        signature: &str,
+        target: Target,
+        options: Options,
+    ) -> Result<Self, Error> {
         let func = catch_panics(|| smalti_front::compile_source(source, name, signature))??;
         Ok(Self(smalti_runtime::Kernel::new(func, target, options)?))
     }
@@ -74,7 +80,11 @@ impl Kernel {
         let mut launch = PlainLaunch { grid, ..PlainLaunch::default() };
         for ((param, &value), argument) in func.params.iter().zip(&func[func.body].params).zip(arguments) {
             launch.arguments.push(self.bits(param, func.ty(value).elem, argument)?);
-            launch.allocations.push(if let Argument::Buffer(buffer) = argument { Some(buffer.addresses()) } else { None });
+            launch.allocations.push(if let Argument::Buffer(buffer) = argument {
+                Some(buffer.addresses())
+            } else {
+                None
+            });
         }
         // SAFETY: the arguments were checked above, and the rest is the caller's promise.
         unsafe { self.0.launch(&launch, Stream::default())? };
@@ -93,7 +103,9 @@ impl Kernel {
             _ => return Err(wrong_launch(format!("`{name}` is of type {ty}, which cannot hold {argument:?}"))),
         };
         if !bits.is_multiple_of((*divisor).into()) {
-            return Err(wrong_launch(format!("the signature says that `{name}` is a multiple of {divisor}, and it is not")));
+            return Err(wrong_launch(format!(
+                "the signature says that `{name}` is a multiple of {divisor}, and it is not"
+            )));
         }
         Ok(bits)
     }

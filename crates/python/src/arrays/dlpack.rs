@@ -107,8 +107,17 @@ pub fn array<'py>(object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
     let (address, bytes) = (tensor.data as u64 + tensor.byte_offset, i64::from(bits / 8));
     let shape = tensor.by_axis(tensor.shape).unwrap_or_default();
     let extent = Extent::Known(match tensor.by_axis(tensor.strides) {
-        Some(strides) => span(address, bytes as u64, shape.iter().zip(strides).map(|(&size, step)| (size, step * bytes))),
+        Some(strides) => {
+            span(address, bytes as u64, shape.iter().zip(strides).map(|(&size, step)| (size, step * bytes)))
+        }
         None => address..address + (shape.iter().product::<i64>() * bytes) as u64,
     });
-    Ok(Array { address, element, place, read_only: flags & (READ_ONLY | IS_COPY) != 0, owner: capsule.into_any(), extent })
+    Ok(Array {
+        address,
+        element,
+        place,
+        read_only: flags & (READ_ONLY | IS_COPY) != 0,
+        owner: capsule.into_any(),
+        extent,
+    })
 }

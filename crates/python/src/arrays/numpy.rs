@@ -65,7 +65,8 @@ impl Interface {
             return address..address + bytes;
         }
         // SAFETY: NumPy gives a size and a stride for each axis.
-        let (shape, strides) = unsafe { (slice::from_raw_parts(self.shape, rank), slice::from_raw_parts(self.strides, rank)) };
+        let (shape, strides) =
+            unsafe { (slice::from_raw_parts(self.shape, rank), slice::from_raw_parts(self.strides, rank)) };
         span(address, bytes, shape.iter().zip(strides).map(|(&size, &stride)| (size as i64, stride as i64)))
     }
 

@@ -57,7 +57,9 @@ impl Torch {
         };
         let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         if address == 0 && tensor.call_method0("numel")?.is_truthy()? {
-            return Err(PyValueError::new_err("the tensor has elements but no memory: it is fake, or its storage was freed"));
+            return Err(PyValueError::new_err(
+                "the tensor has elements but no memory: it is fake, or its storage was freed",
+            ));
         }
         let extent = Extent::Later(storage, OnceCell::new());
         Ok(Array { address, element, place, read_only: false, owner: tensor.clone(), extent })

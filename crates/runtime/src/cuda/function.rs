@@ -54,7 +54,12 @@ impl Function {
     /// # Safety
     /// The arguments are those that the kernel was compiled to take, it touches only memory that it may, and the
     /// stream is one of this GPU's primary context.
-    pub unsafe fn launch(&self, grid: [u32; 3], arguments: impl Iterator<Item = Argument>, stream: Stream) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        grid: [u32; 3],
+        arguments: impl Iterator<Item = Argument>,
+        stream: Stream,
+    ) -> Result<()> {
         self.gpu.in_context(|| {
             let (mut words, mut maps) = (SmallVec::<[u64; 32]>::new(), SmallVec::<[(usize, CUtensorMap); 4]>::new());
             for argument in arguments {
@@ -92,7 +97,8 @@ impl Function {
     }
 
     fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
-        let blank = |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
+        let blank =
+            |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
         let mut attributes = SmallVec::new();
         if self.dependent_launch {
             let mut attribute = blank(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
@@ -101,7 +107,8 @@ impl Function {
         }
         if self.cluster > 1 {
             let mut attribute = blank(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-            attribute.value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: self.cluster, y: 1, z: 1 };
+            attribute.value.clusterDim =
+                sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: self.cluster, y: 1, z: 1 };
             attributes.push(attribute);
         }
         attributes

@@ -129,7 +129,8 @@ fn sample_launch(func: &Func, request: &Request) -> Outcome<PlainLaunch> {
             true => text.parse().ok().map(|value| ty.from_f64(value)),
             false => text.parse().ok().filter(suits).map(|value| ty.truncate(value as u64)),
         };
-        launch.arguments[index] = bits.ok_or_else(|| format!("`{text}` is no value for `{name}`, which is {ty}:{divisor}"))?;
+        launch.arguments[index] =
+            bits.ok_or_else(|| format!("`{text}` is no value for `{name}`, which is {ty}:{divisor}"))?;
     }
     Ok(launch)
 }
