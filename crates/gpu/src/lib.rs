@@ -1,0 +1,143 @@
+//! Tile IR to thread IR for a described chip: layouts, schedule, shared memory and barriers. It knows no driver.
+//!
+//! `rewrite` reorders the tile IR so that the right things overlap, `plan` makes every other decision, and `lower`
+//! carries them out through the builder in `code`.
+
+mod code;
+mod launch;
+mod layout;
+mod lower;
+mod options;
+mod panels;
+mod plan;
+mod rewrite;
+mod schedule;
+mod structure;
+
+use smalti_ir::Func;
+use smalti_ir::launch::{Assumptions, Launch, Oracle};
+use smalti_simt::{Argument, Kernel};
+
+use self::launch::LaunchRecipe;
+use self::lower::{Context, Lowered};
+use self::options::Feature;
+pub use self::options::{Chip, Features, Options, UnknownFeature};
+use self::plan::{Plan, memory};
+pub use self::schedule::{Remark, Schedule};
+use self::structure::Structure;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("the kernel needs {needed} bytes of shared memory and the chip has {available}; use smaller tiles")]
+    OutOfSharedMemory { needed: u32, available: u32 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    pub kernel: Kernel,
+    /// What a launch must share with the one that this was compiled for.
+    pub assumptions: Assumptions,
+    pub remarks: Vec<Remark>,
+    pub schedule: Schedule,
+    pub cluster: u32,
+    recipe: LaunchRecipe,
+}
+
+impl Compiled {
+    /// The hardware's grid.
+    pub fn grid(&self, launch: &dyn Launch) -> [u32; 3] {
+        self.recipe.grid(launch)
+    }
+
+    /// The values of the kernel's parameters.
+    pub fn arguments<'a>(&'a self, launch: &'a dyn Launch) -> impl Iterator<Item = Argument> + 'a {
+        self.recipe.arguments(launch)
+    }
+}
+
+/// What is given up, in this order, while shared memory is short.
+const SACRIFICES: [(Feature, &str); 4] = [
+    (Feature::TmaStore, "no TMA store"),
+    (Feature::Riders, "only the dots' own operands are pipelined"),
+    (Feature::WarpSpecialization, "not pipelined"),
+    (Feature::TensorCores, "no tensor cores"),
+];
+
+enum Obstacle {
+    SharedMemory(u32),
+    BarrierInTurn,
+}
+
+/// Compiles optimised tile IR for launches like `sample`.
+pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch) -> Result<Compiled, Error> {
+    let (mut oracle, mut options) = (Oracle::new(sample), options.clone());
+    let (mut sacrifices, mut given_up) = (SACRIFICES.into_iter(), None);
+    loop {
+        let feature = match attempt(func, chip, &options, &mut oracle) {
+            Ok(mut compiled) => {
+                let dot = plan::tensor_core_dots(func, &Options::default()).first().map(|&(dot, _)| dot);
+                let remark = dot
+                    .zip(given_up)
+                    .map(|(dot, what)| Remark::on(func, dot, format!("{what}: shared memory is short")));
+                compiled.remarks.extend(remark);
+                return Ok(Compiled { assumptions: oracle.finish(), ..compiled });
+            }
+            Err(Obstacle::BarrierInTurn) => Feature::PingPong,
+            Err(Obstacle::SharedMemory(needed)) => {
+                let (feature, what) =
+                    sacrifices.next().ok_or(Error::OutOfSharedMemory { needed, available: chip.shared_bytes })?;
+                given_up = Some(what);
+                feature
+            }
+        };
+        options.disabled = options.disabled.with(feature);
+    }
+}
+
+fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> Result<Compiled, Obstacle> {
+    let lengths = plan::grid::persistence(&Structure::of(func));
+    let (func, skewed) = rewrite::rewrite(func, options, oracle);
+    let structure = Structure::of(&func);
+    let plan = Plan::new(&structure, chip, options, lengths, oracle);
+    let takes_turns = options.allows(Feature::PingPong) && plan.groups() > 1;
+    let turns = if takes_turns { skewed.as_slice() } else { &[] };
+
+    // Only lowering tells how much scratch space it needs, and the rings may have to make room for that.
+    let divide = |scratch_bytes| {
+        memory::divide(chip, &plan.demand(options, scratch_bytes)).ok_or(Obstacle::SharedMemory(scratch_bytes))
+    };
+    let mut lower =
+        |memory: &_| lower::lower(Context { structure: &structure, plan: &plan, memory, turns }, chip, options, oracle);
+    let mut memory = divide(0)?;
+    let mut lowered = lower(&memory);
+    if lowered.kernel.shared_bytes > chip.shared_bytes_each(memory.resident_blocks) {
+        memory = divide(lowered.scratch_bytes)?;
+        lowered = lower(&memory);
+    }
+    let Lowered { kernel, keeps_in_flight, barrier_in_turn, .. } = lowered;
+    if kernel.shared_bytes > chip.shared_bytes_each(memory.resident_blocks) {
+        return Err(Obstacle::SharedMemory(kernel.shared_bytes));
+    }
+    if barrier_in_turn {
+        return Err(Obstacle::BarrierInTurn);
+    }
+
+    let schedule = Schedule {
+        shared_bytes: kernel.shared_bytes,
+        in_flight: keeps_in_flight,
+        skewed: !skewed.is_empty(),
+        ping_pong: !turns.is_empty(),
+        ..Schedule::of(&plan, &memory)
+    };
+    let slots = chip.multiprocessors * memory.resident_blocks;
+    let recipe = LaunchRecipe { arguments: func.params.len(), maps: plan.maps, persistence: plan.persistence, slots };
+    Ok(Compiled {
+        cluster: kernel.cluster,
+        kernel,
+        assumptions: Assumptions::default(),
+        remarks: plan.remarks,
+        schedule,
+        recipe,
+    })
+}

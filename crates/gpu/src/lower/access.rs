@@ -1,0 +1,120 @@
+//! Loads, stores and atomics that threads do themselves, up to 16 bytes at a time.
+
+use smalti_ir::{AtomicOp, Inst, MemoryHints, MemoryOrder, MemoryScope, Value};
+use smalti_simt::{self as simt, Access, Operand, RegClass, Space};
+
+use super::{Lower, Regs, Role};
+use crate::code::{Place, TRUE, Touch, imm, plain};
+use crate::layout::Layout;
+use crate::plan::{access_width, coalesced};
+
+/// The least that a warp must touch in one place for a layout to be worth keeping. Loads are helped by the cache.
+const GOOD_LOAD_BYTES: u32 = 16;
+const GOOD_STORE_BYTES: u32 = 32;
+
+fn global(hints: MemoryHints) -> Access {
+    Access { volatile: hints.volatile, cache: hints.cache, eviction: hints.eviction, ..plain(Space::Global) }
+}
+
+impl Lower<'_> {
+    pub(super) fn touch_global(&mut self, inst: Inst) {
+        if self.role == Role::Consumer {
+            let access = self.plan.accesses.iter().find(|access| access.inst == inst).expect("every access is listed");
+            self.code.touch(Touch { place: Place::Global(access.root), writes: access.writes });
+        }
+    }
+
+    /// The layout of `value` if a warp's accesses in it are dense enough, and otherwise one in which they are.
+    fn access_layout(&self, inst: Inst, value: Value, good_bytes: u32) -> Layout {
+        let (ty, team) = (self.func.ty(value), self.plan.team);
+        let (best, inner) = coalesced(self.func, &self.plan.facts, inst, team);
+        let Some(home) = self.plan.layouts.of(value) else { return best };
+        let contiguous = self.plan.facts.contiguity(self.func[inst].args[0], inner);
+        let wanted = best.warp_run(inner, team).min(contiguous).min(good_bytes / ty.elem.bytes());
+        let is_small = home.has_copies() || home.len() == 1;
+        if is_small || home.warp_run(inner, team) >= wanted { home.clone() } else { best }
+    }
+
+    /// The address and the guard of each run of registers that moves as one, and the length of the runs.
+    fn runs(&mut self, inst: Inst, layout: &Layout, only: Operand, widest: u32) -> (Vec<(Operand, Operand)>, usize) {
+        let args = &self.func[inst].args;
+        let width = |axis| layout.run(axis).min(access_width(self.func, &self.plan.facts, inst, axis));
+        let run = (0..layout.shape.len()).map(width).max().unwrap_or(1).min(widest) as usize;
+        let coordinates = self.coordinates(layout);
+        let [pointers, masks] = [args[0], args[1]].map(|arg| -> Vec<Operand> {
+            if self.structure.is_formula(arg) {
+                coordinates.iter().step_by(run).map(|at| self.element(arg, at.clone())).collect()
+            } else {
+                self.registers(arg, layout).iter().copied().step_by(run).collect()
+            }
+        });
+        let guards = coordinates.iter().step_by(run).zip(masks).map(|(at, mask)| {
+            let inside = self.is_inside(layout, at);
+            [inside, only].into_iter().fold(mask, |all, one| self.code.both(all, one))
+        });
+        (pointers.into_iter().zip(guards).collect(), run)
+    }
+
+    /// Binds a result that was made in `layout`. If `only_owners` made it, the threads with copies must hear of it.
+    pub(super) fn bind_in(&mut self, result: Value, regs: Vec<Operand>, layout: &Layout, only_owners: bool) {
+        let home = self.home(result);
+        let regs: Regs = match home.registers_from(layout).filter(|_| !(only_owners && layout.has_copies())) {
+            Some(numbers) => numbers.into_iter().map(|number| regs[number]).collect(),
+            None => self.convert(self.func.ty(result).elem, &regs, layout, &home),
+        };
+        self.bound[result] = Some(regs);
+    }
+
+    pub(super) fn load(&mut self, inst: Inst, hints: MemoryHints) {
+        let (data, result) = (&self.func[inst], self.func[inst].results[0]);
+        let layout = self.access_layout(inst, result, GOOD_LOAD_BYTES);
+        // Copies of a volatile value could differ, and threads would then take different branches.
+        let only = if hints.volatile { self.is_owner(&layout) } else { TRUE };
+        let (runs, run) = self.runs(inst, &layout, only, u32::MAX);
+        let (other, elem) = (self.registers(data.args[2], &layout), self.func.ty(result).elem);
+        self.touch_global(inst);
+        let mut regs = Vec::with_capacity(other.len());
+        for ((address, guard), other) in runs.into_iter().zip(other.chunks(run)) {
+            regs.extend(self.code.load(global(hints), guard, elem, address, other));
+        }
+        self.bind_in(result, regs, &layout, hints.volatile);
+    }
+
+    pub(super) fn store(&mut self, inst: Inst, hints: MemoryHints) {
+        let layout = self.access_layout(inst, self.func[inst].args[2], GOOD_STORE_BYTES);
+        self.store_in(inst, hints, &layout, true);
+    }
+
+    /// `announces` is false if the caller has touched global memory for it.
+    pub(super) fn store_in(&mut self, inst: Inst, hints: MemoryHints, layout: &Layout, announces: bool) {
+        let value = self.func[inst].args[2];
+        let (regs, owner) = (self.registers(value, layout), self.is_owner(layout));
+        let (runs, run) = self.runs(inst, layout, owner, u32::MAX);
+        if announces {
+            self.touch_global(inst);
+        }
+        for ((address, guard), elements) in runs.into_iter().zip(regs.chunks(run)) {
+            self.code.store(global(hints), guard, self.func.ty(value).elem, address, elements);
+        }
+    }
+
+    pub(super) fn atomic(&mut self, inst: Inst, op: AtomicOp, order: MemoryOrder, scope: MemoryScope) {
+        let (data, result) = (&self.func[inst], self.func[inst].results[0]);
+        let (ty, is_used) = (self.func.ty(result).elem, self.slice.values.contains(result));
+        let layout = self.home(result);
+        let values: Vec<Regs> = data.args[2..].iter().map(|&arg| self.registers(arg, &layout)).collect();
+        let owner = self.is_owner(&layout);
+        let (runs, _) = self.runs(inst, &layout, owner, 1);
+        self.touch_global(inst);
+        let mut olds = Vec::new();
+        for (index, (address, guard)) in runs.into_iter().enumerate() {
+            let inputs: Vec<Operand> = std::iter::once(address).chain(values.iter().map(|regs| regs[index])).collect();
+            let old = is_used.then(|| self.code.copy(RegClass::of(ty), imm(0)));
+            self.code.emit(guard, simt::Op::Atomic { op, ty, order, scope }, old.as_slice(), &inputs);
+            olds.extend(old.map(Operand::Reg));
+        }
+        if is_used {
+            self.bind_in(result, olds, &layout, true);
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! The frame around a program: the barriers' set-up, the two roles, and the loop of a block that stays.
+
+use std::cell::Cell;
+
+use smallvec::smallvec;
+use smalti_ir::launch::Oracle;
+use smalti_ir::{BinaryOp, CompareOp, Op, Scalar};
+use smalti_simt::{self as simt, Kernel, Operand, ParamKind, RegClass, ShuffleMode, Special};
+
+use super::rings::Cursor;
+use super::scratch::Scratch;
+use super::{Context, Lower, Role, barrier};
+use crate::code::{Code, FALSE, TRUE, imm};
+use crate::launch::Persistence;
+use crate::options::Feature;
+use crate::plan::alias::roots_may_alias;
+use crate::plan::mma::GROUP_THREADS;
+use crate::{Chip, Options};
+
+const REGISTER_FILE: u32 = 64 * 1024;
+
+pub struct Lowered {
+    pub kernel: Kernel,
+    pub scratch_bytes: u32,
+    pub keeps_in_flight: bool,
+    /// The warpgroups cannot take turns, because they meet at a barrier during one.
+    pub barrier_in_turn: bool,
+}
+
+pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Oracle) -> Lowered {
+    let Context { structure, plan, memory, .. } = context;
+    let (func, team) = (structure.func, plan.team);
+    let threads = team.threads() + if plan.is_specialised() { GROUP_THREADS } else { 0 };
+    let slots = chip.multiprocessors * memory.resident_blocks;
+    let (mut code, mut scratch, kept_in_flight) = (Code::new(), Scratch::default(), Cell::new(false));
+
+    let thread = code.pure(simt::Op::Special(Special::ThreadId), &[], RegClass::B32);
+    code.within(thread, u64::from(threads.next_power_of_two()) - 1);
+    let warp = code.quotient(thread, team.lanes);
+    let warp = code.shuffle(ShuffleMode::Index, Scalar::I32, warp, imm(0));
+    code.within(warp, u64::from((threads / team.lanes).next_power_of_two()) - 1);
+    let mut run = |code: &mut Code, role: Role, work: &dyn Fn(&mut Lower)| {
+        work(&mut Lower::new(context, code, &mut scratch, &kept_in_flight, role, [thread, warp]));
+    };
+
+    run(&mut code, Role::Consumer, &|lower| lower.set_up(options, warp, threads));
+    if plan.is_specialised() {
+        let gathers = plan.ring_loads().any(|load| load.may_gather() && !load.is_scalar());
+        let budget = register_budget(plan.groups(), memory.resident_blocks, gathers);
+        let is_consumer = code.is_below(warp, team.warps);
+        code.open();
+        budget.iter().for_each(|&[consumer, _]| code.effect(simt::Op::GrowRegisters(consumer), &[]));
+        run(&mut code, Role::Consumer, &|lower| lower.consume(slots));
+        let consumer = code.close();
+        code.open();
+        budget.iter().for_each(|&[_, producer]| code.effect(simt::Op::ShrinkRegisters(producer), &[]));
+        let works = if gathers { TRUE } else { code.equals(warp, team.warps) };
+        code.open();
+        run(&mut code, Role::Producer, &|lower| {
+            lower.warp = if gathers { lower.warp } else { imm(0) };
+            lower.programs(slots);
+        });
+        if plan.ring_loads().any(|load| load.may_gather()) {
+            code.effect(simt::Op::CopyAsyncWaitAll, &[]);
+        }
+        code.close_if(works);
+        let producer = code.close();
+        code.branch(is_consumer, consumer, Some(producer));
+    } else {
+        run(&mut code, Role::Consumer, &|lower| lower.consume(slots));
+    }
+
+    let id = if plan.is_specialised() { barrier::TEAM } else { barrier::BLOCK };
+    let inputs = smallvec![imm(id), imm(team.threads())];
+    let meeting =
+        simt::Inst { op: simt::Op::BarrierSync, outputs: smallvec![], inputs, guard: None, source: Default::default() };
+    // A barrier costs a plain kernel less than a guard would cost its launch. Warpgroups must be free to drift apart.
+    let finished = code.finish(meeting, &mut |a, b| !plan.is_specialised() || roots_may_alias(oracle, a, b));
+
+    let own = func[func.body]
+        .params
+        .iter()
+        .map(|&param| if func.ty(param).elem.bits() == 64 { ParamKind::B64 } else { ParamKind::B32 });
+    let maps = plan.maps.iter().map(|_| ParamKind::TensorMap);
+    let kernel = Kernel {
+        name: func.name.clone(),
+        params: own.chain(maps).chain(plan.persistence.iter().flat_map(|_| [ParamKind::B32; 3])).collect(),
+        threads,
+        cluster: 1,
+        resident_blocks: plan.is_specialised().then_some(memory.resident_blocks),
+        shared_bytes: memory.total(scratch.high_water),
+        fuse_multiply_add: options.fuse_multiply_add,
+        registers: finished.registers,
+        files: func.files.clone(),
+        body: finished.body,
+    };
+    let (scratch_bytes, keeps_in_flight) = (scratch.high_water, kept_in_flight.get());
+    Lowered { kernel, scratch_bytes, keeps_in_flight, barrier_in_turn: finished.barrier_in_turn }
+}
+
+/// The registers for each consumer and each producer thread, unless all start with as many as they can use.
+fn register_budget(groups: u32, resident_blocks: u32, gathers: bool) -> Option<[u32; 2]> {
+    let start = REGISTER_FILE / resident_blocks / ((groups + 1) * GROUP_THREADS) / 8 * 8;
+    let producer = if gathers { 56 } else { 40 };
+    (start < 256).then_some([(start * (groups + 1) - producer) / groups / 8 * 8, producer])
+}
+
+impl<'a> Lower<'a> {
+    fn new(
+        context: Context<'a>,
+        code: &'a mut Code,
+        scratch: &'a mut Scratch,
+        kept_in_flight: &'a Cell<bool>,
+        role: Role,
+        [thread, warp]: [Operand; 2],
+    ) -> Self {
+        let Context { structure, plan, memory, turns } = context;
+        let func = structure.func;
+        let is_in_ring = |inst| plan.ring_loads().any(|load| load.inst == inst);
+        let is_root = |&inst: &smalti_ir::Inst| match func[inst].op {
+            Op::Load(hints) => is_in_ring(inst) || hints.volatile && role == Role::Consumer,
+            Op::AwaitPriorGrid => true,
+            Op::Store(_) | Op::Atomic { .. } | Op::StartNextGrid => role == Role::Consumer,
+            _ => false,
+        };
+        let roots = structure.insts.iter().copied().filter(is_root);
+        let slice = structure.slice(roots, |inst| role == Role::Consumer && is_in_ring(inst));
+        let threads = if role == Role::Consumer { plan.team.threads().next_power_of_two() } else { GROUP_THREADS };
+        Self {
+            thread: code.remainder(thread, threads),
+            warp: code.remainder(warp, threads / plan.team.lanes),
+            program_id: [0, 1, 2].map(|axis| special(code, Special::BlockId(axis))),
+            num_programs: [0, 1, 2].map(|axis| special(code, Special::GridSize(axis))),
+            func,
+            structure,
+            plan,
+            memory,
+            turns,
+            code,
+            scratch,
+            kept_in_flight,
+            role,
+            slice,
+            bound: Default::default(),
+            elements: Default::default(),
+            converted: Default::default(),
+            in_ring: Default::default(),
+            staged: Default::default(),
+            cursors: Vec::new(),
+            slots: vec![None; plan.channels.len()],
+            in_flight: Vec::new(),
+        }
+    }
+
+    /// What the whole block does first. None of it touches global memory, so it overlaps the kernel before.
+    fn set_up(&mut self, options: &Options, warp: Operand, threads: u32) {
+        if self.plan.is_specialised() {
+            let is_first_warp = self.code.equals(warp, self.plan.team.warps);
+            self.code.open();
+            let elected = self.elected();
+            for map in (0..self.plan.maps.len()).filter(|_| options.allows(Feature::DescriptorPrefetch)) {
+                let map = self.tensor_map(map);
+                self.code.emit(elected, simt::Op::PrefetchTensorMap, &[], &[map]);
+            }
+            for ring in &self.memory.rings {
+                for number in 0..2 * ring.stages {
+                    let arrivals = if number < ring.stages { 1 } else { self.plan.team.warps };
+                    let address = self.shared(ring.barriers + 8 * number);
+                    self.code.emit(elected, simt::Op::MbarrierInit, &[], &[address, imm(arrivals)]);
+                }
+            }
+            self.code.effect(simt::Op::FenceMbarrierInit, &[]);
+            self.code.close_if(is_first_warp);
+            self.code.effect(simt::Op::BarrierSync, &[imm(barrier::BLOCK), imm(threads)]);
+        }
+        let does_it_itself = self.structure.insts.iter().any(|&inst| self.func[inst].op == Op::AwaitPriorGrid);
+        if options.dependent_launch && !does_it_itself {
+            self.code.effect(simt::Op::AwaitPriorGrid, &[]);
+            self.code.effect(simt::Op::StartNextGrid, &[]);
+        }
+    }
+
+    fn consume(&mut self, slots: u32) {
+        // The last warpgroup gives the first its first turn, and the first takes the turn that is left over.
+        let group = self.group();
+        let [is_first, is_last] = [0, self.plan.groups().saturating_sub(1)]
+            .map(|n| if self.turns.is_empty() { FALSE } else { self.code.equals(group, n) });
+        self.code.open();
+        self.pass_turn();
+        self.code.close_if(is_last);
+        self.programs(slots);
+        self.code.open();
+        self.take_turn();
+        self.code.close_if(is_first);
+        if !self.plan.stores.is_empty() {
+            self.code.effect(simt::Op::BulkWait { pending: 0, reads_only: true }, &[]);
+        }
+    }
+
+    /// Runs this block's program, or all of its programs if it stays.
+    fn programs(&mut self, slots: u32) {
+        let (func, plan) = (self.func, self.plan);
+        for (index, &param) in func[func.body].params.iter().enumerate() {
+            let elem = func.ty(param).elem;
+            let class = if elem.bits() == 64 { RegClass::B64 } else { RegClass::B32 };
+            let word = self.code.pure(simt::Op::Param(index as u32), &[], class);
+            let narrow = [Scalar::I1, Scalar::I8, Scalar::I16].into_iter().find(|int| int.bits() == elem.bits());
+            let value = narrow.map_or(word, |int| self.code.truncate(int, word));
+            self.bound[param] = Some([self.code.within(value, !(u64::from(func.params[index].divisor) - 1))].into());
+        }
+        // A fresh mbarrier lets a wait on parity 1 through, so the producer finds every slot empty.
+        let parity = imm(u32::from(self.role == Role::Producer));
+        let mut cursor =
+            |_| Cursor { stage: self.code.copy(RegClass::B32, imm(0)), parity: self.code.copy(RegClass::B32, parity) };
+        self.cursors = plan.rings.iter().map(&mut cursor).collect();
+        match &plan.persistence {
+            Some(persistence) => self.stay(persistence, slots),
+            None => self.program(),
+        }
+    }
+
+    fn program(&mut self) {
+        self.block(self.func.body);
+        self.await_all();
+    }
+
+    fn stay(&mut self, persistence: &Persistence, slots: u32) {
+        let (block, blocks) = (self.program_id[0], self.num_programs[0]);
+        let first_param = (self.func.params.len() + self.plan.maps.len()) as u32;
+        (self.program_id, self.num_programs) = ([imm(0); 3], [imm(1); 3]);
+        let mut total = imm(1);
+        for &axis in &persistence.axes {
+            let size = self.code.pure(simt::Op::Param(first_param + u32::from(axis)), &[], RegClass::B32);
+            self.num_programs[usize::from(axis)] = self.code.within(size, i32::MAX as u64);
+            total = self.code.int(BinaryOp::Mul, Scalar::I32, total, size);
+        }
+        let pairs =
+            if persistence.folds { self.code.test(CompareOp::ULt, Scalar::I32, imm(slots), total) } else { FALSE };
+        let twice = self.code.add(block, block);
+        let first = self.code.select(RegClass::B32, pairs, twice, block);
+        let counter = self.code.copy(RegClass::B32, first);
+
+        self.code.open();
+        let number = self.code.within(Operand::Reg(counter), i32::MAX as u64);
+        let mut rest = number;
+        for (place, &axis) in persistence.axes.iter().enumerate() {
+            let size = self.num_programs[usize::from(axis)];
+            let above = self.code.int(BinaryOp::UDiv, Scalar::I32, rest, size);
+            let whole = self.code.int(BinaryOp::Mul, Scalar::I32, above, size);
+            let is_last = place + 1 == persistence.axes.len();
+            let mut id = if is_last { rest } else { self.code.int(BinaryOp::Sub, Scalar::I32, rest, whole) };
+            if place == 0 && persistence.folds {
+                let (half, side) = (self.code.quotient(id, 2), self.code.remainder(id, 2));
+                let from_end = self.code.int(BinaryOp::Sub, Scalar::I32, size, half);
+                let (from_end, is_even) = (self.code.add(from_end, imm(u32::MAX)), self.code.equals(side, 0));
+                id = self.code.select(RegClass::B32, is_even, from_end, half);
+            }
+            self.program_id[usize::from(axis)] = self.code.within(id, i32::MAX as u64);
+            rest = above;
+        }
+        self.code.next_program();
+        self.program();
+        let mut step = blocks;
+        if persistence.folds {
+            let side = self.code.remainder(number, 2);
+            let is_even = self.code.equals(side, 0);
+            let (has_partner, leap) = (self.code.both(pairs, is_even), self.code.scale_add(blocks, 2, imm(u32::MAX)));
+            step = self.code.select(RegClass::B32, has_partner, imm(1), leap);
+        }
+        let next = self.code.add(number, step);
+        let repeats = self.code.test(CompareOp::ULt, Scalar::I32, next, total);
+        self.code.assign(counter, next);
+        self.code.close_loop(repeats);
+    }
+}
+
+fn special(code: &mut Code, which: Special) -> Operand {
+    let value = code.pure(simt::Op::Special(which), &[], RegClass::B32);
+    code.within(value, i32::MAX as u64)
+}

@@ -1,0 +1,178 @@
+//! Carries out a plan: tile IR to thread IR.
+//!
+//! A specialised kernel is lowered twice, once for each role, and each time only the slice that the role needs.
+
+mod access;
+mod control;
+mod convert;
+mod dot;
+mod kernel;
+mod producer;
+mod reduce;
+mod rings;
+mod scratch;
+mod tma;
+mod values;
+mod wgmma;
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use cranelift_entity::SecondaryMap;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use smalti_ir::{Block, Func, Inst, Op, Value};
+use smalti_simt::{self as simt, Operand, RegClass, SourceLine};
+
+pub use self::kernel::{Lowered, lower};
+use self::rings::{Cursor, Slot};
+use self::scratch::Scratch;
+use self::wgmma::{Flight, Resident};
+use crate::code::Code;
+use crate::layout::Layout;
+use crate::plan::Plan;
+use crate::plan::memory::Memory;
+use crate::rewrite::Turn;
+use crate::structure::{Slice, Structure};
+
+/// One operand for each register of a layout, or a scalar's one.
+type Regs = Rc<[Operand]>;
+type Coords = SmallVec<[Operand; 4]>;
+
+/// The numbers of the hardware's named barriers.
+mod barrier {
+    pub const BLOCK: u32 = 0;
+    pub const TEAM: u32 = 1;
+    pub const PRODUCERS: u32 = 2;
+    /// Plus the warpgroup's number, as for `TURN`.
+    pub const GROUP: u32 = 4;
+    pub const TURN: u32 = 8;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// Holds the tiles and does all the work that is left to do.
+    Consumer,
+    /// Holds only scalars, and fills the rings.
+    Producer,
+}
+
+/// What is the same for both roles.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub structure: &'a Structure<'a>,
+    pub plan: &'a Plan,
+    pub memory: &'a Memory,
+    pub turns: &'a [Turn],
+}
+
+struct Lower<'a> {
+    func: &'a Func,
+    structure: &'a Structure<'a>,
+    plan: &'a Plan,
+    memory: &'a Memory,
+    turns: &'a [Turn],
+    code: &'a mut Code,
+    scratch: &'a mut Scratch,
+    /// Whether any loop leaves its WGMMAs in flight.
+    kept_in_flight: &'a Cell<bool>,
+    role: Role,
+    slice: Slice,
+    /// This thread's number within its role.
+    thread: Operand,
+    /// This warp's number within its role, in a form that the assembler knows to be uniform.
+    warp: Operand,
+    program_id: [Operand; 3],
+    num_programs: [Operand; 3],
+    /// The scalars, and the placed tiles in their own layouts.
+    bound: SecondaryMap<Value, Option<Regs>>,
+    elements: FxHashMap<(Value, Coords), Operand>,
+    converted: FxHashMap<(Value, Layout), Regs>,
+    /// The ring loads that have arrived, and the operands that were staged ahead of a loop.
+    in_ring: FxHashMap<Value, (usize, Operand)>,
+    staged: FxHashMap<(Inst, usize), Resident>,
+    cursors: Vec<Cursor>,
+    /// By channel: the slot that is held.
+    slots: Vec<Option<Slot>>,
+    /// The groups of WGMMAs that were committed and not yet waited for, oldest first.
+    in_flight: Vec<Flight>,
+}
+
+impl Lower<'_> {
+    fn block(&mut self, block: Block) {
+        let (func, plan) = (self.func, self.plan);
+        let in_passes = |inst| plan.passes.iter().find(|(dot, tail)| **dot == inst || tail.contains(&inst));
+        for &inst in &func[block].insts {
+            let loc = func[inst].loc;
+            self.code.source = SourceLine { file: loc.file, line: loc.line };
+            match (self.role, in_passes(inst)) {
+                _ if !self.slice.insts.contains(inst) => {}
+                (Role::Producer, _) => self.produce(inst),
+                (Role::Consumer, None) => {
+                    self.inst(inst);
+                    self.release_after(inst);
+                }
+                (Role::Consumer, Some((&dot, tail))) if tail.last() == Some(&inst) => self.wgmma_in_passes(dot, tail),
+                (Role::Consumer, Some(_)) => {}
+            }
+        }
+    }
+
+    fn inst(&mut self, inst: Inst) {
+        let data = &self.func[inst];
+        match data.op {
+            Op::For => self.for_loop(inst),
+            Op::While => self.while_loop(inst),
+            Op::If => self.branch(inst),
+            Op::Load(_) if self.get(inst) => {}
+            Op::Load(hints) => self.load(inst, hints),
+            Op::Store(_) if self.plan.stores.contains_key(&inst) => self.tma_store(inst),
+            Op::Store(hints) => self.store(inst, hints),
+            Op::Atomic { op, order, scope } => self.atomic(inst, op, order, scope),
+            Op::Dot(_) if self.plan.dots.contains_key(&inst) => self.wgmma(inst),
+            Op::Dot(_) => self.plain_dot(inst),
+            Op::Reduce { axis } => self.reduce(inst, axis.into()),
+            Op::Scan { axis, reverse } => self.scan(inst, axis.into(), reverse),
+            Op::Barrier => {}
+            Op::AwaitPriorGrid => self.code.effect(simt::Op::AwaitPriorGrid, &[]),
+            Op::StartNextGrid => self.code.effect(simt::Op::StartNextGrid, &[]),
+            _ => self.compute(inst),
+        }
+    }
+
+    /// An instruction with one result and no effect. Formulas and rearrangements wait for their users.
+    fn compute(&mut self, inst: Inst) {
+        let (data, result) = (&self.func[inst], self.func[inst].results[0]);
+        if !self.func.ty(result).is_scalar() && !self.structure.is_placed(result) {
+            return;
+        }
+        let layout = self.home(result);
+        let regs = match data.op {
+            Op::Const(bits) => [Operand::Imm(bits)].into(),
+            Op::ProgramId(axis) => [self.program_id[usize::from(axis)]].into(),
+            Op::NumPrograms(axis) => [self.num_programs[usize::from(axis)]].into(),
+            ref op if op.is_rearrangement() => [self.first_element(data.args[0])].into(),
+            _ => {
+                let args: Vec<Regs> = data.args.iter().map(|&arg| self.registers(arg, &layout)).collect();
+                (0..layout.len()).map(|index| self.apply(inst, args.iter().map(|arg| arg[index]).collect())).collect()
+            }
+        };
+        self.bound[result] = Some(regs);
+    }
+
+    /// One element of an elementwise instruction.
+    fn apply(&mut self, inst: Inst, args: Coords) -> Operand {
+        let (func, data) = (self.func, &self.func[inst]);
+        let types: SmallVec<[_; 3]> = data.args.iter().map(|&arg| func.ty(arg).elem).collect();
+        self.code.elementwise(&data.op, &types, func.ty(data.results[0]).elem, &args)
+    }
+
+    fn shared(&mut self, offset: u32) -> Operand {
+        let base = self.code.pure(simt::Op::Special(simt::Special::SharedBase), &[], RegClass::B32);
+        self.code.add(base, crate::code::imm(offset))
+    }
+
+    fn elected(&mut self) -> Operand {
+        self.code.pure(simt::Op::Elect, &[], RegClass::Pred)
+    }
+}

@@ -1,0 +1,146 @@
+//! The producer's side of the rings: one thread starts TMA copies, and the whole warpgroup gathers what TMA cannot.
+
+use smalti_ir::{BinaryOp, Inst, Op, Scalar};
+use smalti_simt::{self as simt, Operand, RegClass, Space};
+
+use super::rings::Slot;
+use super::tma::Placement;
+use super::{Coords, Lower, barrier};
+use crate::code::{FALSE, TRUE, imm, plain};
+use crate::plan::channels::RingLoad;
+use crate::plan::mma::GROUP_THREADS;
+use crate::structure::is_control_flow;
+
+/// The copies that a thread has under way before it waits for any.
+const GATHER_BATCH: u32 = 4;
+
+impl Lower<'_> {
+    pub(super) fn produce(&mut self, inst: Inst) {
+        let data = &self.func[inst];
+        let is_scalar = |&result| self.func.ty(result).is_scalar() && self.slice.values.contains(result);
+        match data.op {
+            Op::Load(hints) if data.results.iter().all(is_scalar) => self.load(inst, hints),
+            ref op if is_control_flow(op) || data.results.iter().all(is_scalar) => self.inst(inst),
+            _ => {}
+        }
+        for channel in (0..self.plan.channels.len()).filter(|&channel| self.plan.channels[channel].put_after == inst) {
+            self.put(channel);
+        }
+    }
+
+    fn put(&mut self, channel: usize) {
+        let loads = &self.plan.channels[channel].loads;
+        let slot = self.advance(channel);
+        let placements: Vec<Option<Placement>> =
+            loads.iter().map(|load| Some(self.place(load.transfer.as_ref()?))).collect();
+        let by_tma = |placement: &Option<Placement>| placement.as_ref().map_or(FALSE, |placement| placement.is_valid);
+        let is_first_warp = self.code.equals(self.warp, 0);
+        let elected = self.elected();
+        let leads = self.code.both(is_first_warp, elected);
+
+        // Only the first warp watches the ring. The others, which may be far ahead or behind, meet it to gather.
+        self.code.open();
+        self.code.effect(simt::Op::MbarrierWait, &[slot.empty, slot.parity]);
+        self.code.close_if(is_first_warp);
+        let tiles: Vec<usize> =
+            (0..loads.len()).filter(|&n| !loads[n].is_scalar() && by_tma(&placements[n]) != TRUE).collect();
+        if !tiles.is_empty() {
+            let all_by_tma = tiles.iter().fold(TRUE, |all, &n| self.code.both(all, by_tma(&placements[n])));
+            let gathers = self.code.not(all_by_tma);
+            let meeting = [imm(barrier::PRODUCERS), imm(GROUP_THREADS)];
+            self.code.open();
+            self.code.effect(simt::Op::BarrierSync, &meeting);
+            for n in tiles {
+                let missed = self.code.not(by_tma(&placements[n]));
+                self.code.open();
+                self.gather(&loads[n], slot.tiles[n]);
+                self.code.close_if(missed);
+            }
+            self.code.effect(simt::Op::CopyAsyncArrive, &[slot.full]);
+            self.code.effect(simt::Op::BarrierSync, &meeting);
+            self.code.close_if(gathers);
+        }
+        for (load, &tile) in loads.iter().zip(&slot.tiles).filter(|(load, _)| load.is_scalar()) {
+            self.copy_async(load, leads, tile, &Coords::new());
+            self.code.emit(leads, simt::Op::CopyAsyncArrive, &[], &[slot.full]);
+        }
+
+        let bytes = loads.iter().zip(&placements).fold(imm(0), |sum, (load, placement)| {
+            let size = load.panels.rows * load.panels.columns * load.panels.elem.bytes();
+            let size = self.code.select(RegClass::B32, by_tma(placement), imm(size), imm(0));
+            self.code.add(sum, size)
+        });
+        self.code.emit(leads, simt::Op::MbarrierArriveExpect, &[], &[slot.full, bytes]);
+        for (n, placement) in placements.iter().enumerate().filter_map(|(n, placement)| Some((n, placement.as_ref()?)))
+        {
+            let guard = self.code.both(leads, placement.is_valid);
+            self.copy_boxes(&loads[n], placement, guard, &slot, n);
+        }
+    }
+
+    fn copy_boxes(&mut self, load: &RingLoad, placement: &Placement, guard: Operand, slot: &Slot, position: usize) {
+        let panels = &load.panels;
+        let box_rows = panels.box_rows().expect("a load with a transfer has boxes");
+        for column in (0..panels.columns).step_by(panels.panel_columns as usize) {
+            for row in (0..panels.rows).step_by(box_rows as usize) {
+                let shared = panels.address_of(self.code, slot.tiles[position], imm(row), imm(column));
+                let mut inputs = vec![shared, slot.full];
+                inputs.extend(self.box_operands(placement, imm(row), imm(column)));
+                self.code.emit(guard, simt::Op::TensorLoad, &[], &inputs);
+            }
+        }
+    }
+
+    fn copy_async(&mut self, load: &RingLoad, guard: Operand, shared: Operand, at: &Coords) {
+        let args = &self.func[load.inst].args;
+        let bytes = load.gather_width * load.panels.elem.bytes();
+        let [pointer, mask] = [args[0], args[1]].map(|arg| self.element(arg, at.clone()));
+        let source_bytes = self.code.select(RegClass::B32, mask, imm(bytes), imm(0));
+        self.code.emit(guard, simt::Op::CopyAsync { bytes }, &[], &[shared, pointer, source_bytes]);
+    }
+
+    /// Copies a tile a run at a time, working out each run's address and mask as the kernel spells them.
+    fn gather(&mut self, load: &RingLoad, tile: Operand) {
+        let (args, panels, width) = (&self.func[load.inst].args, &load.panels, load.gather_width);
+        let is_async = width * panels.elem.bytes() >= 4 && self.func.constant(args[2]) == Some(0);
+        let runs_in_row = panels.columns / width;
+        let runs = panels.rows * runs_in_row;
+        let batch = runs.div_ceil(GROUP_THREADS).min(GATHER_BATCH);
+        let trip_runs = batch * GROUP_THREADS;
+
+        let counter = self.code.copy(RegClass::B32, imm(0));
+        self.code.open();
+        let first = self.code.scale_add(Operand::Reg(counter), trip_runs, self.thread);
+        let mut stores = Vec::new();
+        for step in 0..batch {
+            let run = self.code.add(first, imm(step * GROUP_THREADS));
+            let exists = if runs.is_multiple_of(trip_runs) { TRUE } else { self.code.is_below(run, runs) };
+            // A thread with no run left repeats the first one's addresses, which may need loads, and copies nothing.
+            let run = self.code.select(RegClass::B32, exists, run, imm(0));
+            let (row, column) = (self.code.quotient(run, runs_in_row), self.code.remainder(run, runs_in_row));
+            let column = self.code.scale_add(column, width, imm(0));
+            let mut at: Coords = self.func.ty(args[0]).shape.iter().map(|_| imm(0)).collect();
+            panels.outer.into_iter().for_each(|axis| at[axis] = row);
+            at[panels.inner] = column;
+            let shared = panels.address_of(self.code, tile, row, column);
+            if is_async {
+                self.copy_async(load, exists, shared, &at);
+                continue;
+            }
+            let [pointer, mask] = [args[0], args[1]].map(|arg| self.element(arg, at.clone()));
+            let mut other = |offset: u32| {
+                at[panels.inner] = self.code.add(column, imm(offset));
+                self.element(args[2], at.clone())
+            };
+            let other: Vec<Operand> = (0..width).map(&mut other).collect();
+            stores.push((exists, shared, self.code.load(plain(Space::Global), mask, panels.elem, pointer, &other)));
+        }
+        for (exists, shared, elements) in stores {
+            self.code.store(plain(Space::Shared), exists, panels.elem, shared, &elements);
+        }
+        let next = self.code.int(BinaryOp::Add, Scalar::I32, Operand::Reg(counter), imm(1));
+        let repeats = self.code.is_below(next, runs.div_ceil(trip_runs));
+        self.code.assign(counter, next);
+        self.code.close_loop(repeats);
+    }
+}

@@ -1,0 +1,132 @@
+//! The rings of mbarriers, and the consumers' side of them: get and release.
+
+use smalti_ir::{BinaryOp, Block, Inst, Scalar};
+use smalti_simt::{self as simt, Operand, Reg, RegClass};
+
+use super::Lower;
+use crate::code::{TRUE, imm};
+
+/// Where a role stands in a ring.
+#[derive(Clone, Copy)]
+pub struct Cursor {
+    pub stage: Reg,
+    pub parity: Reg,
+}
+
+#[derive(Clone)]
+pub struct Slot {
+    pub channel: usize,
+    /// The addresses of its two mbarriers and of its tiles.
+    pub full: Operand,
+    pub empty: Operand,
+    pub tiles: Vec<Operand>,
+    pub parity: Operand,
+}
+
+impl Lower<'_> {
+    pub(super) fn stages(&self, channel: usize) -> u32 {
+        self.memory.rings[self.plan.channels[channel].ring].stages
+    }
+
+    /// The next slot of a channel's ring.
+    pub(super) fn advance(&mut self, channel: usize) -> Slot {
+        let ring = self.plan.channels[channel].ring;
+        let (place, cursor) = (&self.memory.rings[ring], self.cursors[ring]);
+        let [stage, parity] =
+            [cursor.stage, cursor.parity].map(|of| Operand::Reg(self.code.copy(RegClass::B32, Operand::Reg(of))));
+        let stage = if place.stages == 1 { imm(0) } else { stage };
+        let next = self.code.add(stage, imm(1));
+        let wraps = self.code.equals(next, place.stages);
+        let flipped = self.code.int(BinaryOp::Xor, Scalar::I32, parity, imm(1));
+        let after = [(imm(0), next), (flipped, parity)].map(|(a, b)| self.code.select(RegClass::B32, wraps, a, b));
+        self.code.assign_all(&[cursor.stage, cursor.parity], &after);
+
+        let sizes = &self.plan.rings[ring].sizes;
+        let mut at = |offset: u32, size: u32| {
+            let first = self.shared(offset);
+            self.code.scale_add(stage, size, first)
+        };
+        let (full, empty) = (at(place.barriers, 8), at(place.barriers + 8 * place.stages, 8));
+        let tiles = place.offsets.iter().zip(sizes).map(|(&offset, &size)| at(offset, size)).collect();
+        Slot { channel, full, empty, tiles, parity }
+    }
+
+    /// Takes a load's tile from its ring. Returns false if it has none.
+    pub(super) fn get(&mut self, inst: Inst) -> bool {
+        let channels = &self.plan.channels;
+        let find = |channel: usize| Some((channel, channels[channel].loads.iter().position(|load| load.inst == inst)?));
+        let Some((channel, position)) = (0..channels.len()).find_map(find) else { return false };
+        let loads = &channels[channel].loads;
+        if position == 0 {
+            // The producer cannot fill a slot that our own unfinished dots still hold.
+            let held = self.in_flight.iter().flat_map(|flight| &flight.releases);
+            if held.filter(|slot| channels[slot.channel].ring == channels[channel].ring).count() as u32
+                >= self.stages(channel)
+            {
+                self.await_all();
+            }
+            let slot = self.advance(channel);
+            self.code.effect(simt::Op::MbarrierWait, &[slot.full, slot.parity]);
+            if loads.iter().any(|load| load.may_gather() && load.to_tensor_cores) {
+                self.code.effect(simt::Op::FenceAsyncProxy, &[]);
+            }
+            self.slots[channel] = Some(slot);
+        }
+        let (load, value) = (&loads[position], self.func[inst].results[0]);
+        let tile = self.slots[channel].as_ref().expect("the channel's first load got the slot").tiles[position];
+        self.in_ring.insert(value, (channel, tile));
+        if load.to_registers {
+            let (layout, panels) = (self.home(value), &load.panels);
+            let mut regs = vec![imm(0); layout.len()];
+            self.read_shared(panels.elem, &mut regs, &layout, panels.inner, &|code, at| {
+                (panels.address(code, tile, at), TRUE)
+            });
+            self.bound[value] = Some(regs.into());
+        }
+        true
+    }
+
+    /// Releases the slots that nothing after `inst` needs: now, or when the last dot that reads one is done.
+    pub(super) fn release_after(&mut self, inst: Inst) {
+        for channel in (0..self.plan.channels.len()).filter(|&channel| self.plan.channels[channel].last_use == inst) {
+            let Some(slot) = self.slots[channel].take() else { continue };
+            match self.in_flight.iter_mut().rfind(|flight| flight.channels.contains(&channel)) {
+                Some(flight) => flight.releases.push(slot),
+                None => self.release(slot.empty, TRUE),
+            }
+        }
+    }
+
+    /// One lane arrives for its warp.
+    pub(super) fn release(&mut self, empty: Operand, guard: Operand) {
+        let lane = self.code.remainder(self.thread, self.plan.team.lanes);
+        let is_first = self.code.equals(lane, 0);
+        let guard = self.code.both(is_first, guard);
+        self.code.emit(guard, simt::Op::MbarrierArrive, &[], &[empty]);
+    }
+
+    /// For each channel of a loop's body, a variable for the slot of the trip before; 0 while there is none.
+    pub(super) fn lagging_slots(&mut self, body: Block) -> Vec<(usize, Reg)> {
+        let (plan, structure) = (self.plan, self.structure);
+        let channels =
+            (0..plan.channels.len()).filter(|&channel| structure.block_of(plan.channels[channel].last_use) == body);
+        channels.map(|channel| (channel, self.code.copy(RegClass::B32, imm(0)))).collect()
+    }
+
+    /// Releases the slot of the trip before, and remembers `slot` in its place.
+    pub(super) fn release_late(&mut self, lagging: &[(usize, Reg)], slot: &Slot) {
+        let &own =
+            lagging.iter().find(|(channel, _)| *channel == slot.channel).expect("a slot is released in its block");
+        self.release_lagging(&[own]);
+        self.code.assign(own.1, slot.empty);
+    }
+
+    pub(super) fn release_lagging(&mut self, lagging: &[(usize, Reg)]) {
+        for &(_, variable) in lagging {
+            let empty = Operand::Reg(self.code.copy(RegClass::B32, Operand::Reg(variable)));
+            let is_none = self.code.equals(empty, 0);
+            let is_some = self.code.not(is_none);
+            self.release(empty, is_some);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What a compilation is told: the chip, and the launch options.
+
+use std::str::FromStr;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Chip {
+    pub multiprocessors: u32,
+    /// In a warp.
+    pub lanes: u32,
+    /// The most that one block may use.
+    pub shared_bytes: u32,
+}
+
+impl Chip {
+    pub fn hopper(multiprocessors: u32) -> Self {
+        Self { multiprocessors, lanes: 32, shared_bytes: 227 * 1024 }
+    }
+
+    /// The most that each of `blocks` blocks on one multiprocessor may use. The system keeps 1 KiB for each.
+    pub(crate) fn shared_bytes_each(&self, blocks: u32) -> u32 {
+        (self.shared_bytes + 1024) / blocks - 1024
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// A hint, as is `stages`.
+    pub warps: u32,
+    pub stages: u32,
+    pub fuse_multiply_add: bool,
+    /// The kernel may start before the one ahead of it in the stream has finished.
+    pub dependent_launch: bool,
+    pub disabled: Features,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { warps: 4, stages: 3, fuse_multiply_add: true, dependent_launch: false, disabled: Features::default() }
+    }
+}
+
+impl Options {
+    pub(crate) fn allows(&self, feature: Feature) -> bool {
+        self.disabled.0 & 1 << feature as u32 == 0
+    }
+}
+
+/// A transformation that can be switched off, to measure what it gains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Feature {
+    TensorCores,
+    WarpSpecialization,
+    Tma,
+    InFlight,
+    Persistence,
+    TmaStore,
+    DescriptorPrefetch,
+    Riders,
+    Passes,
+    Skew,
+    PingPong,
+    LateScale,
+}
+
+const NAMES: [(&str, Feature); 12] = [
+    ("tensor-cores", Feature::TensorCores),
+    ("warp-specialization", Feature::WarpSpecialization),
+    ("tma", Feature::Tma),
+    ("in-flight", Feature::InFlight),
+    ("persistence", Feature::Persistence),
+    ("tma-store", Feature::TmaStore),
+    ("descriptor-prefetch", Feature::DescriptorPrefetch),
+    ("riders", Feature::Riders),
+    ("passes", Feature::Passes),
+    ("skew", Feature::Skew),
+    ("ping-pong", Feature::PingPong),
+    ("late-scale", Feature::LateScale),
+];
+
+/// A set of transformations, read from a list such as `"persistence,ping-pong"`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Features(u32);
+
+impl Features {
+    pub(crate) fn with(self, feature: Feature) -> Self {
+        Self(self.0 | 1 << feature as u32)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("`{0}` names no transformation; the names are {names}", names = NAMES.map(|(name, _)| name).join(", "))]
+pub struct UnknownFeature(String);
+
+impl FromStr for Features {
+    type Err = UnknownFeature;
+
+    fn from_str(list: &str) -> Result<Self, UnknownFeature> {
+        list.split(',').map(str::trim).filter(|name| !name.is_empty()).try_fold(Self::default(), |set, name| {
+            let known = NAMES.iter().find(|(known, _)| *known == name);
+            known.map(|&(_, feature)| set.with(feature)).ok_or_else(|| UnknownFeature(name.into()))
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! Every decision about a kernel, made before any instruction is emitted.
+
+pub mod alias;
+pub mod channels;
+pub mod epilogue;
+pub mod grid;
+mod layouts;
+pub mod memory;
+pub mod mma;
+pub mod tma;
+
+use rustc_hash::FxHashMap;
+use smalti_ir::launch::{Guard, HostExpr, Oracle};
+use smalti_ir::{BinaryOp, Func, Inst, Op, Value};
+use smalti_opt::facts::AxisFacts;
+use smalti_opt::view::Views;
+
+use self::alias::Access;
+use self::channels::{Channel, Ring, RingLoad};
+use self::epilogue::TmaStore;
+use self::grid::Variation;
+use self::layouts::Layouts;
+use self::memory::Demand;
+use self::mma::{DotShape, GROUP_THREADS, Mma};
+use crate::launch::{MapRecipe, Persistence};
+use crate::layout::{Layout, Team};
+use crate::options::Feature;
+use crate::structure::Structure;
+use crate::{Chip, Options, Remark};
+
+/// A tile with more elements than this for each thread gets more warps than the hint asks for.
+const MOST_ELEMENTS_EACH: usize = 128;
+const MOST_WARPS: u32 = 32;
+
+pub struct Plan {
+    /// The threads that compute. With channels, a producer warpgroup follows them.
+    pub team: Team,
+    pub dots: FxHashMap<Inst, Mma>,
+    pub layouts: Layouts,
+    pub facts: AxisFacts,
+    pub accesses: Vec<Access>,
+    pub channels: Vec<Channel>,
+    pub rings: Vec<Ring>,
+    pub stores: FxHashMap<Inst, TmaStore>,
+    /// The dots that go slab by slab, each with the instructions that follow it in every pass.
+    pub passes: FxHashMap<Inst, Vec<Inst>>,
+    pub persistence: Option<Persistence>,
+    pub maps: Vec<MapRecipe>,
+    pub remarks: Vec<Remark>,
+    pub keeps_in_flight: bool,
+    may_pair: bool,
+}
+
+/// What the parts of the planning share.
+struct Planner<'a, 'launch> {
+    func: &'a Func,
+    structure: &'a Structure<'a>,
+    options: &'a Options,
+    oracle: &'a mut Oracle<'launch>,
+    views: Views<'a>,
+    facts: AxisFacts,
+    accesses: Vec<Access>,
+    dots: FxHashMap<Inst, Mma>,
+    maps: Vec<MapRecipe>,
+    remarks: Vec<Remark>,
+}
+
+/// The dots that run on WGMMA.
+pub fn tensor_core_dots(func: &Func, options: &Options) -> Vec<(Inst, DotShape)> {
+    let dots = func.insts_within(func.body).into_iter().filter(|&inst| matches!(func[inst].op, Op::Dot(_)));
+    let dots = dots.filter(|_| options.allows(Feature::TensorCores));
+    dots.filter_map(|dot| Some((dot, mma::tensor_core_shape(func, dot).ok()?))).collect()
+}
+
+impl Plan {
+    /// `lengths` says how the programs' lengths vary, or why blocks must not stay.
+    pub fn new(
+        structure: &Structure,
+        chip: &Chip,
+        options: &Options,
+        lengths: Result<Variation, &str>,
+        oracle: &mut Oracle,
+    ) -> Self {
+        let func = structure.func;
+        let shapes = tensor_core_dots(func, options);
+        let team = team(structure, chip, options, &shapes);
+        let groups = team.threads() / GROUP_THREADS;
+        let mut planner = Planner {
+            func,
+            structure,
+            options,
+            oracle,
+            views: Views::of(func),
+            facts: AxisFacts::of(func),
+            accesses: alias::accesses(structure),
+            dots: shapes.iter().map(|&(dot, shape)| (dot, Mma::new(shape, groups))).collect(),
+            maps: Vec::new(),
+            remarks: Vec::new(),
+        };
+        for &dot in structure.insts.iter().filter(|&&inst| matches!(func[inst].op, Op::Dot(_))) {
+            if let Err(why) = mma::tensor_core_shape(func, dot) {
+                planner.remark(dot, format!("no tensor cores: {why}"));
+            }
+        }
+        let specialises = !shapes.is_empty() && options.allows(Feature::WarpSpecialization);
+        let (channels, rings) = if specialises { planner.channels() } else { Default::default() };
+        let layouts = planner.layouts(team, &channels);
+        let stores =
+            structure.insts.iter().filter_map(|&inst| Some((inst, planner.tma_store(inst, &layouts)?))).collect();
+        let passes = shapes.iter().filter_map(|&(dot, _)| Some((dot, planner.passes(dot, &layouts)?))).collect();
+        let may_persist = !channels.is_empty() && options.allows(Feature::Persistence);
+        let persistence = may_persist.then(|| planner.persistence(shapes[0].0, lengths)).flatten();
+        // Two blocks on a multiprocessor stand in for a second warpgroup, unless the grid leaves each a whole one.
+        let few = Guard::Within(programs(), 0..i64::from(chip.multiprocessors) + 1);
+        let may_pair = groups == 1 && !channels.is_empty() && !planner.oracle.ask(few);
+
+        let keeps_in_flight = options.allows(Feature::InFlight);
+        let Planner { facts, accesses, dots, maps, remarks, .. } = planner;
+        Self {
+            team,
+            dots,
+            layouts,
+            facts,
+            accesses,
+            channels,
+            rings,
+            stores,
+            passes,
+            persistence,
+            maps,
+            remarks,
+            keeps_in_flight,
+            may_pair,
+        }
+    }
+
+    pub fn groups(&self) -> u32 {
+        self.team.threads() / GROUP_THREADS
+    }
+
+    pub fn is_specialised(&self) -> bool {
+        !self.channels.is_empty()
+    }
+
+    pub fn ring_loads(&self) -> impl Iterator<Item = &RingLoad> {
+        self.channels.iter().flat_map(|channel| &channel.loads)
+    }
+
+    pub fn demand(&self, options: &Options, scratch_bytes: u32) -> Demand<'_> {
+        Demand {
+            rings: &self.rings,
+            groups: self.groups(),
+            store_chunks: self.stores.values().map(TmaStore::chunks).max().unwrap_or(0),
+            scratch_bytes,
+            hinted_stages: options.stages,
+            may_pair: self.may_pair,
+            is_persistent: self.persistence.is_some(),
+        }
+    }
+}
+
+fn programs() -> HostExpr {
+    let [x, y, z] = [0, 1, 2].map(HostExpr::NumPrograms);
+    HostExpr::binary(BinaryOp::Mul, HostExpr::binary(BinaryOp::Mul, x, y), z)
+}
+
+fn team(structure: &Structure, chip: &Chip, options: &Options, dots: &[(Inst, DotShape)]) -> Team {
+    let func = structure.func;
+    let warps = if dots.is_empty() {
+        let values = structure.insts.iter().flat_map(|&inst| &func[inst].results);
+        let largest = values.map(|&value| func.ty(value).elements()).max().unwrap_or(1);
+        let needed = largest.div_ceil(MOST_ELEMENTS_EACH * chip.lanes as usize) as u32;
+        options.warps.max(needed).clamp(1, MOST_WARPS).next_power_of_two()
+    } else {
+        mma::warpgroups(&dots.iter().map(|&(_, shape)| shape).collect::<Vec<_>>()) * GROUP_THREADS / chip.lanes
+    };
+    Team { lanes: chip.lanes, warps }
+}
+
+/// How many neighbours along `axis` a load or store may move as one access.
+pub fn access_width(func: &Func, facts: &AxisFacts, access: Inst, axis: usize) -> u32 {
+    let data = &func[access];
+    let bytes = func.ty(data.args[2]).elem.bytes();
+    facts.access_width(data.args[0], data.args[1], bytes, axis).min(16 / bytes)
+}
+
+/// The layout in which a warp's accesses fall on neighbouring addresses, and the axis along which they do.
+pub fn coalesced(func: &Func, facts: &AxisFacts, access: Inst, team: Team) -> (Layout, usize) {
+    let pointer = func[access].args[0];
+    let ty = func.ty(pointer);
+    let fitness = |&axis: &usize| (facts.contiguity(pointer, axis), ty.shape[axis] > 1);
+    let inner = (0..ty.rank()).max_by_key(fitness).unwrap_or(0);
+    let each = (ty.elements() as u32).div_ceil(team.threads()).next_power_of_two();
+    let is_atomic = matches!(func[access].op, Op::Atomic { .. });
+    let run = if is_atomic || ty.is_scalar() { 1 } else { access_width(func, facts, access, inner).min(each) };
+    (Layout::blocked(&ty.shape, inner, run, team), inner)
+}
+
+impl Planner<'_, '_> {
+    fn remark(&mut self, inst: Inst, text: String) {
+        let remark = Remark::on(self.func, inst, text);
+        if !self.remarks.contains(&remark) {
+            self.remarks.push(remark);
+        }
+    }
+
+    fn access_width(&self, access: Inst, axis: usize) -> u32 {
+        access_width(self.func, &self.facts, access, axis)
+    }
+
+    fn layouts(&self, team: Team, channels: &[Channel]) -> Layouts {
+        let func = self.func;
+        let dots = || self.structure.insts.iter().filter_map(|inst| Some((&func[*inst], self.dots.get(inst)?)));
+        let fixed = dots().map(|(dot, mma)| (dot.results[0], mma.layout.clone()));
+        let fragments = dots().filter_map(|(dot, mma)| Some((dot.args[0], mma.fragment_layout()?)));
+
+        let mut wishes: Vec<(Value, Layout)> = Vec::new();
+        for access in &self.accesses {
+            let data = &func[access.inst];
+            let layout = coalesced(func, &self.facts, access.inst, team).0;
+            wishes.push((data.results.first().copied().unwrap_or(data.args[2]), layout));
+        }
+        // A tile that is transposed on its way to a dot is read along its rows, and written in whole chunks along K.
+        for load in channels.iter().flat_map(|channel| &channel.loads) {
+            let (value, panels) = (func[load.inst].results[0], &load.panels);
+            let sides = self.dots.keys().flat_map(|&dot| [0, 1].map(|side| mma::source(func, dot, side)));
+            if let Some(k_axis) = sides.filter(|s| s.value == value && s.k_axis != panels.inner).map(|s| s.k_axis).min()
+            {
+                let layout =
+                    Layout::crosswise(&func.ty(value).shape, panels.inner, k_axis, 16 / panels.elem.bytes(), team);
+                wishes.retain(|wish| wish.0 != value);
+                wishes.push((value, layout));
+            }
+        }
+        wishes.sort_by_key(|(_, layout)| std::cmp::Reverse((0..layout.shape.len()).map(|axis| layout.run(axis)).max()));
+        // A plain dot reads both operands from shared memory, a few of each for a small patch of the result.
+        for inst in self.structure.insts.iter().filter(|inst| matches!(func[**inst].op, Op::Dot(_))) {
+            let ty = func.ty(func[*inst].results[0]);
+            let inner = ty.rank() - 1;
+            let each = (ty.elements() as u32 / team.threads()).clamp(1, 4).ilog2();
+            let run = 1 << ty.shape[inner].trailing_zeros().min(each);
+            wishes.insert(0, (func[*inst].results[0], Layout::blocked(&ty.shape, inner, run, team)));
+        }
+        layouts::assign(self.structure, team, fixed.chain(fragments).collect(), wishes)
+    }
+
+    fn persistence(&mut self, dot: Inst, lengths: Result<Variation, &str>) -> Option<Persistence> {
+        let lengths = lengths.map_err(|why| self.remark(dot, format!("not persistent: {why}"))).ok()?;
+        self.oracle.ask(Guard::Within(programs(), 0..1 << 30)).then_some(())?;
+        let ramp = if let Variation::Ramp(axis) = lengths { Some(axis) } else { None };
+        let is_read = |axis| self.structure.insts.iter().any(|&inst| self.func[inst].op == Op::ProgramId(axis));
+        // An axis that no program reads still repeats the work, unless it is 1 long.
+        let mut axes: Vec<u8> = (0..3)
+            .filter(|&axis| is_read(axis) || !self.oracle.ask(Guard::Within(HostExpr::NumPrograms(axis), 1..2)))
+            .collect();
+        axes.sort_by_key(|&axis| Some(axis) != ramp);
+        Some(Persistence { axes, folds: ramp.is_some() })
+    }
+}
