@@ -17,6 +17,8 @@ pub struct Report {
     pub remedy: Option<String>,
     /// The mistake, then each call that led to it, out to the kernel. Empty if no line of source is at fault.
     pub sites: Vec<Site>,
+    /// Whether the function that the error is leaving has added its site.
+    located: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub struct Site {
 
 impl Diagnostic {
     pub(crate) fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Box::new(Report { kind, cause: cause.into(), remedy: None, sites: Vec::new() }))
+        Self(Box::new(Report { kind, cause: cause.into(), remedy: None, sites: Vec::new(), located: false }))
     }
 
     pub(crate) fn invalid(cause: impl Into<String>) -> Self {
@@ -68,6 +70,18 @@ impl Diagnostic {
     /// Adds the next site outward.
     pub(crate) fn at(mut self, site: Site) -> Self {
         self.0.sites.push(site);
+        self.0.located = true;
+        self
+    }
+
+    /// Adds a site, unless an inner expression of the same function has.
+    pub(crate) fn in_frame(self, site: impl FnOnce() -> Site) -> Self {
+        if self.located { self } else { self.at(site()) }
+    }
+
+    /// Lets the caller add its site.
+    pub(crate) fn leave_frame(mut self) -> Self {
+        self.0.located = false;
         self
     }
 }

@@ -1,0 +1,161 @@
+//! Builtins that run while the kernel is compiled.
+
+use std::rc::Rc;
+
+use crate::diagnostic::{Result, bail};
+use crate::lower::{Args, Lowering, Operator};
+use crate::value::{Range, Val};
+use crate::{DType, Diagnostic, ErrorKind};
+
+pub fn range(args: Args, unrolled: bool) -> Result<Val> {
+    // The compiler schedules loops by itself, so the hints after the step are accepted and unused.
+    let [first, second, step, ..] = args.bind(
+        1,
+        [
+            "arg1",
+            "arg2",
+            "step",
+            "num_stages",
+            "loop_unroll_factor",
+            "disallow_acc_multi_buffer",
+            "flatten",
+            "warp_specialize",
+            "disable_licm",
+        ],
+    )?;
+    let step = if step.is_none() { Val::Int(1) } else { step };
+    if step.as_int() == Some(0) {
+        bail!("the step of a range must not be zero");
+    }
+    let bounds = if second.is_none() { [Val::Int(0), first, step] } else { [first, second, step] };
+    if let Some(bound) = bounds.iter().find(|bound| bound.as_int().is_none() && !matches!(bound, Val::Tile(_))) {
+        bail!("the bounds and step of a range must be integers, not {}", bound.kind());
+    }
+    Ok(Val::Range(Rc::new(Range { bounds, unrolled })))
+}
+
+pub fn static_assert(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [condition, message] = args.bind(1, ["cond", "msg"])?;
+    if cx.truth(&condition)? {
+        return Ok(Val::None);
+    }
+    let detail = if message.is_none() { String::new() } else { format!(": {message}") };
+    Err(Diagnostic::new(ErrorKind::StaticAssertion, format!("static assertion failed{detail}")))
+}
+
+/// The prelude's way to refuse its arguments.
+pub fn require(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [condition, cause] = args.bind(2, ["condition", "cause"])?;
+    if cx.truth(&condition)? { Ok(Val::None) } else { bail!("{cause}") }
+}
+
+pub fn static_print(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let separator = args.keywords.iter().find(|(name, _)| name == "sep").map_or(" ".into(), |(_, sep)| sep.to_string());
+    let line = args.positional.iter().map(|value| cx.show(value)).collect::<Vec<_>>().join(&separator);
+    cx.host.print(&line);
+    Ok(Val::None)
+}
+
+pub fn pointer_type(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [element, ..] = args.bind(1, ["element_ty", "address_space", "const"])?;
+    Ok(Val::DType(element.dtype("`element_ty`")?.pointer_to()))
+}
+
+pub fn get_int_dtype(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [width, signed] = args.bind(2, ["bitwidth", "signed"])?;
+    let (width, signed) = (width.int("`bitwidth`")?, signed.flag("`signed`")?);
+    match u32::try_from(width).ok().and_then(|width| DType::int(width, signed)) {
+        Some(dtype) => Ok(Val::DType(dtype)),
+        None => bail!("no integer type has {width} bits"),
+    }
+}
+
+pub fn log2(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [value] = args.bind(1, ["i"])?;
+    Ok(Val::Int(value.int("the argument")?.max(1).ilog2().into()))
+}
+
+pub fn len(_: &mut Lowering, args: Args) -> Result<Val> {
+    match args.bind(1, ["x"])? {
+        [Val::Tuple(items)] => Ok(Val::Int(items.len() as i128)),
+        [Val::Str(text)] => Ok(Val::Int(text.chars().count() as i128)),
+        [other] => bail!("{} has no length", other.kind(); help "a tile's sizes are in its `.shape`"),
+    }
+}
+
+pub fn int(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [value] = args.bind(1, ["x"])?;
+    let int = match &value {
+        Val::Float(float) => (float.abs() < i128::MAX as f64).then_some(*float as i128),
+        Val::Str(text) => text.trim().parse().ok(),
+        _ => value.as_int(),
+    };
+    int.map(Val::Int).ok_or_else(|| cannot_convert("int", &value))
+}
+
+pub fn float(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [value] = args.bind(1, ["x"])?;
+    let float = if let Val::Str(text) = &value { text.trim().parse().ok() } else { value.as_float() };
+    float.map(Val::Float).ok_or_else(|| cannot_convert("float", &value))
+}
+
+fn cannot_convert(function: &str, value: &Val) -> Diagnostic {
+    let error = Diagnostic::invalid(format!("`{function}` cannot convert {}", value.kind()));
+    if matches!(value, Val::Tile(_)) { error.help(format!("use `.to(tl.{function}32)`")) } else { error }
+}
+
+pub fn tuple(_: &mut Lowering, args: Args) -> Result<Val> {
+    match args.bind(1, ["items"])? {
+        [tuple @ Val::Tuple(_)] => Ok(tuple),
+        [other] => bail!("expected a tuple, but found {}", other.kind()),
+    }
+}
+
+/// Python's `min` or `max`, which on run-time values is the language's `function`.
+pub fn extremum(cx: &mut Lowering, args: Args, beats: Operator, function: &str) -> Result<Val> {
+    let [values, propagate_nan] = args.gather_from(0).bind(1, ["values", "propagate_nan"])?;
+    let (first, rest) = match values.items() {
+        [] | [Val::Tile(_)] => bail!("at least two values are needed"; help "to reduce a tile, use tl.min or tl.max"),
+        [first, rest @ ..] => (first, rest),
+    };
+    let at_run_time = !values.tiles().is_empty();
+    rest.iter().try_fold(first.clone(), |best, next| {
+        if at_run_time {
+            return cx.call_language(function, vec![best, next.clone(), propagate_nan.clone()]);
+        }
+        let wins = cx.operate(beats, next, &best)?;
+        Ok(if cx.truth(&wins)? { next.clone() } else { best })
+    })
+}
+
+pub fn isinstance(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [value, classes] = args.bind(2, ["value", "class"])?;
+    let mut found = false;
+    for class in classes.items() {
+        found |= match if let Val::Builtin(name) = class { &*name.member } else { "" } {
+            "int" => value.as_int().is_some(),
+            "bool" => matches!(value, Val::Bool(_)),
+            "float" => matches!(value, Val::Float(_)),
+            "tuple" => matches!(value, Val::Tuple(_)),
+            "tensor" => matches!(&value, Val::Tile(_)) || matches!(&value, Val::Window(w) if !w.is_descriptor()),
+            "tensor_descriptor" => matches!(&value, Val::Window(window) if window.is_descriptor()),
+            _ => return Err(Diagnostic::unsupported(format_args!("`isinstance` with {}", class.kind()))),
+        };
+    }
+    Ok(Val::Bool(found))
+}
+
+pub fn getattr(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let has_default = args.positional.len() == 3;
+    let [owner, name, default] = args.bind(2, ["object", "name", "default"])?;
+    match cx.find_attribute(&owner, &name.to_string())? {
+        Some(value) => Ok(value),
+        None if has_default => Ok(default),
+        None => bail!("{} has no attribute `{name}`", owner.kind()),
+    }
+}
+
+pub fn hasattr(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [owner, name] = args.bind(2, ["object", "name"])?;
+    Ok(Val::Bool(cx.find_attribute(&owner, &name.to_string())?.is_some()))
+}

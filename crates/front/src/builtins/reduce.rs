@@ -1,0 +1,103 @@
+//! Reductions and scans with a combining function.
+
+use smalti_ir::{Op, Type};
+
+use super::shape::{axis_of, iota_along};
+use crate::Diagnostic;
+use crate::diagnostic::{Result, bail};
+use crate::lower::{Args, Lowering, scalar_of};
+use crate::value::{Tile, Val};
+
+pub fn reduce(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [input, axis, function, keep_dims] = args.bind(3, ["input", "axis", "combine_fn", "keep_dims"])?;
+    let mut tiles = operands(cx, &input)?;
+    let mut kept = cx.shape(tiles[0]);
+    let axis = if axis.is_none() {
+        let elements = kept.iter().product();
+        tiles = tiles.into_iter().map(|tile| cx.reshape(tile, &[elements])).collect::<Result<_>>()?;
+        kept.fill(1);
+        0
+    } else {
+        let axis = axis_of(&axis, kept.len())?;
+        kept[axis] = 1;
+        axis
+    };
+    let mut shape = cx.shape(tiles[0]);
+    shape.remove(axis);
+    let mut results = combine(cx, Op::Reduce { axis: axis as u8 }, &tiles, &function, &shape)?;
+    if keep_dims.flag("`keep_dims`")? {
+        results = results.into_iter().map(|tile| cx.reshape(tile, &kept)).collect::<Result<_>>()?;
+    }
+    Ok(like(&input, results))
+}
+
+pub fn scan(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [input, axis, function, reverse] = args.bind(3, ["input", "axis", "combine_fn", "reverse"])?;
+    let tiles = operands(cx, &input)?;
+    let shape = cx.shape(tiles[0]);
+    let op = Op::Scan { axis: axis_of(&axis, shape.len())? as u8, reverse: reverse.flag("`reverse`")? };
+    Ok(like(&input, combine(cx, op, &tiles, &function, &shape)?))
+}
+
+/// Each element's position along an axis, or in row-major order if the axis is `None`.
+pub fn indices(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [input, axis] = args.bind(2, ["input", "axis"])?;
+    let input = cx.tile(&input)?;
+    let shape = cx.shape(input);
+    if axis.is_none() {
+        let iota = iota_along(cx, &[shape.iter().product()], 0)?;
+        return cx.reshape(iota, &shape).map(Val::Tile);
+    }
+    let iota = iota_along(cx, &shape, axis_of(&axis, shape.len())?)?;
+    cx.broadcast_to(iota, &shape).map(Val::Tile)
+}
+
+/// At least one tile, all of one shape.
+fn operands(cx: &mut Lowering, input: &Val) -> Result<Vec<Tile>> {
+    let tiles = input.items().iter().map(|item| cx.tile(item)).collect::<Result<Vec<_>>>()?;
+    if tiles.is_empty() || tiles.iter().any(|&tile| cx.shape(tile) != cx.shape(tiles[0])) {
+        bail!("the inputs must be tiles of one shape, not {}", cx.describe(input));
+    }
+    Ok(tiles)
+}
+
+/// A tuple if the input was one.
+fn like(input: &Val, results: Vec<Tile>) -> Val {
+    if matches!(input, Val::Tuple(_)) { Val::Tuple(results.into_iter().map(Val::Tile).collect()) } else { results[0].into() }
+}
+
+fn combine(cx: &mut Lowering, op: Op, tiles: &[Tile], function: &Val, shape: &[u32]) -> Result<Vec<Tile>> {
+    let region = cx.func.add_block();
+    let mut params = Vec::new();
+    for tile in tiles.iter().chain(tiles) {
+        let value = cx.func.add_block_param(region, Type::scalar(scalar_of(tile.dtype)?));
+        params.push(Val::Tile(Tile { value, ..*tile }));
+    }
+    let combined = cx.speculate(region, |cx| {
+        let result = cx.call(function, params.into())?;
+        if result.items().len() != tiles.len() {
+            bail!("the combining function must return {} values, not {}", tiles.len(), cx.describe(&result));
+        }
+        let checked = result.items().iter().zip(tiles).map(|(item, input)| {
+            let tile = cx.tile(item)?;
+            // `tl.maximum` and others widen 16-bit floats, and so does any function that uses them.
+            if tile.dtype != input.dtype && !(tile.dtype.is_float() && input.dtype.is_float()) {
+                bail!("the combining function takes {} but returns {}", input.dtype, tile.dtype);
+            }
+            let tile = cx.single(tile, "the result of a combining function")?;
+            Ok(cx.cast(tile, input.dtype)?.value)
+        });
+        checked.collect::<Result<_>>()
+    })?;
+    cx.func[region].yields = combined;
+    let is_plain = cx.func[region].insts.iter().map(|&inst| &cx.func[inst]).all(|inst| {
+        (inst.op.is_elementwise() || matches!(inst.op, Op::Const(_))) && cx.func.ty(inst.results[0]).is_scalar()
+    });
+    if !is_plain {
+        return Err(Diagnostic::unsupported("a combining function with loops, memory accesses or tiles"));
+    }
+    let types = tiles.iter().map(|tile| Ok(Type::tile(scalar_of(tile.dtype)?, shape))).collect::<Result<Vec<_>>>()?;
+    let args: Vec<_> = tiles.iter().map(|tile| tile.value).collect();
+    let inst = cx.builder().inst(op, &args, &[region], &types);
+    Ok(cx.func[inst].results.iter().zip(tiles).map(|(&value, tile)| Tile { value, ..*tile }).collect())
+}

@@ -1,0 +1,182 @@
+"""Reductions, scans, and the other conveniences of `tl`."""
+
+import intrinsics
+
+import smalti.language as tl
+
+
+def cdiv(x, div):
+    return (x + (div - 1)) // div
+
+
+def zeros(shape, dtype):
+    return tl.full(shape, 0, dtype)
+
+
+def zeros_like(input):
+    return tl.full(input.shape, 0, input.dtype)
+
+
+def ravel(x, can_reorder=False):
+    return tl.reshape(x, x.numel)
+
+
+def swizzle2d(i, j, size_i, size_j, size_g):
+    linear = i * size_j + j
+    band = size_g * size_j
+    top = linear // band * size_g
+    height = tl.minimum(size_i - top, size_g)
+    return top + linear % band % height, linear % band // height
+
+
+def load_tensor_descriptor(desc, offsets):
+    return desc.load(offsets)
+
+
+def store_tensor_descriptor(desc, offsets, value):
+    desc.store(offsets, value)
+
+
+def clamp(x, min, max, propagate_nan=None):
+    return tl.minimum(tl.maximum(x, min, propagate_nan), max, propagate_nan)
+
+
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+def softmax(x, dim=None, keep_dims=False, ieee_rounding=False):
+    axis: tl.constexpr = 0 if dim is None else dim
+    weight = tl.exp(x - tl.max(x, axis, keep_dims=True))
+    return tl.fdiv(weight, tl.sum(weight, axis, keep_dims=True), ieee_rounding)
+
+
+def _logical_and(a, b):
+    return intrinsics.tile(a) and intrinsics.tile(b)
+
+
+def _logical_or(a, b):
+    return intrinsics.tile(a) or intrinsics.tile(b)
+
+
+def _add(a, b):
+    return a + b
+
+
+def _multiply(a, b):
+    return a * b
+
+
+def _xor(a, b):
+    return a ^ b
+
+
+def _or(a, b):
+    return a | b
+
+
+def _without_bf16(x):
+    return x.to(tl.float32) if x.dtype.is_bf16() else x
+
+
+def _summand(x, dtype):
+    if dtype is not None:
+        return x.to(dtype)
+    if x.dtype.is_int() and x.dtype.primitive_bitwidth < 32:
+        return x.to(tl.int32 if x.dtype.is_int_signed() else tl.uint32)
+    return x
+
+
+def sum(input, axis=None, keep_dims=False, dtype=None):
+    return tl.reduce(_summand(input, dtype), axis, _add, keep_dims)
+
+
+def xor_sum(input, axis=None, keep_dims=False):
+    return tl.reduce(input, axis, _xor, keep_dims)
+
+
+def reduce_or(input, axis=None, keep_dims=False):
+    return tl.reduce(input, axis, _or, keep_dims)
+
+
+def cumsum(input, axis=0, reverse=False, dtype=None):
+    return tl.associative_scan(_summand(_without_bf16(input), dtype), axis, _add, reverse)
+
+
+def cumprod(input, axis=0, reverse=False):
+    return tl.associative_scan(_without_bf16(input), axis, _multiply, reverse)
+
+
+def _first_maximum(a, i, b, j):
+    # A NaN loses to any number, so the result does not depend on the order of combining.
+    first = (a > b) | ((a == b) & (i < j)) | ((b != b) & ((a == a) | (i < j)))
+    return tl.where(first, a, b), tl.where(first, i, j)
+
+
+def _first_minimum(a, i, b, j):
+    first = (a < b) | ((a == b) & (i < j)) | ((b != b) & ((a == a) | (i < j)))
+    return tl.where(first, a, b), tl.where(first, i, j)
+
+
+def _extremum(x, axis, keep_dims, return_indices, of_values, with_indices):
+    if return_indices:
+        return tl.reduce((_without_bf16(x), intrinsics.indices(x, axis)), axis, with_indices, keep_dims)
+    if x.dtype.primitive_bitwidth < 32:
+        x = x.to(tl.float32 if x.dtype.is_floating() else tl.int32)
+    return tl.reduce(x, axis, of_values, keep_dims)
+
+
+def max(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):
+    return _extremum(input, axis, keep_dims, return_indices, tl.maximum, _first_maximum)
+
+
+def min(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):
+    return _extremum(input, axis, keep_dims, return_indices, tl.minimum, _first_minimum)
+
+
+def argmax(input, axis, tie_break_left=True, keep_dims=False):
+    return tl.max(input, axis, return_indices=True, keep_dims=keep_dims)[1]
+
+
+def argmin(input, axis, tie_break_left=True, keep_dims=False):
+    return tl.min(input, axis, return_indices=True, keep_dims=keep_dims)[1]
+
+
+def _split_tf32(x):
+    # Truncating cannot overflow, and the rest is exact.
+    high = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, high, x), x - high
+
+
+def _split_bf16(x):
+    high = x.to(tl.bfloat16)
+    return high, x - high.to(tl.float32)
+
+
+def _dot_with_correction(a, b, correction, acc):
+    # An infinite operand leaves NaN in its low part, though the product of the high parts is right.
+    return tl.dot(a, b, tl.where(correction == correction, correction, 0.0)) + acc
+
+
+def _dot_tf32x3(a, b, acc):
+    a_high, a_low = _split_tf32(a)
+    b_high, b_low = _split_tf32(b)
+    return _dot_with_correction(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)), acc)
+
+
+def _dot_bf16x3(a, b, acc):
+    a_high, a_low = _split_bf16(a)
+    b_high, b_low = _split_bf16(b)
+    correction = tl.dot(a_high, b_low.to(tl.bfloat16), tl.dot(a_low.to(tl.bfloat16), b_high))
+    return _dot_with_correction(a_high, b_high, correction, acc)
+
+
+def _dot_bf16x6(a, b, acc):
+    a_high, a_rest = _split_bf16(a)
+    b_high, b_rest = _split_bf16(b)
+    a_middle, a_low = _split_bf16(a_rest)
+    b_middle, b_low = _split_bf16(b_rest)
+    correction = tl.dot(a_middle, b_middle)
+    correction = tl.dot(a_high, b_low.to(tl.bfloat16), tl.dot(a_low.to(tl.bfloat16), b_high, correction))
+    correction = tl.dot(a_high, b_middle, tl.dot(a_middle, b_high, correction))
+    return _dot_with_correction(a_high, b_high, correction, acc)
