@@ -32,7 +32,10 @@ pub enum Constant {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Argument {
     /// A run-time number or pointer. `divisor` is a power of two that divides the integer, or the address.
-    Value { dtype: DType, divisor: u32 },
+    Value {
+        dtype: DType,
+        divisor: u32,
+    },
     Constant(Constant),
     Tuple(Vec<Argument>),
     /// A tensor descriptor made on the host. `base` is a pointer; `shape` and `strides` are integers, each a `Value`

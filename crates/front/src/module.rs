@@ -83,7 +83,9 @@ impl ModuleHost {
         let (package, inner) = path.split_once('.').unwrap_or((path, ""));
         match (package, inner) {
             ("triton" | "smalti", "language") => Constant::Language(String::new()),
-            ("triton" | "smalti", _) if let Some(path) = inner.strip_prefix("language.") => Constant::Language(path.into()),
+            ("triton" | "smalti", _) if let Some(path) = inner.strip_prefix("language.") => {
+                Constant::Language(path.into())
+            }
             ("math", "pi") => Constant::Float(std::f64::consts::PI),
             ("math", "e") => Constant::Float(std::f64::consts::E),
             ("math", "inf") => Constant::Float(f64::INFINITY),
@@ -121,7 +123,8 @@ impl ModuleHost {
                 }));
             }
             Stmt::ImportFrom(import) => {
-                let alias = import.names.iter().rfind(|alias| alias.asname.as_ref().unwrap_or(&alias.name).as_str() == name);
+                let alias =
+                    import.names.iter().rfind(|alias| alias.asname.as_ref().unwrap_or(&alias.name).as_str() == name);
                 let module = import.module.as_ref().map_or("", |module| module.as_str());
                 return Ok(alias.map(|alias| self.imported(&format!("{module}.{}", alias.name))));
             }
@@ -130,7 +133,12 @@ impl ModuleHost {
             Stmt::FunctionDef(_) => return Ok(Some(self.imported(name))),
             Stmt::ClassDef(class) => return Ok((class.name.as_str() == name).then(|| self.imported(name))),
             Stmt::Assign(assign) if assign.targets.iter().any(is_name) => &assign.value,
-            Stmt::AnnAssign(assign) if is_name(&assign.target) && let Some(value) = &assign.value => value,
+            Stmt::AnnAssign(assign)
+                if is_name(&assign.target)
+                    && let Some(value) = &assign.value =>
+            {
+                value
+            }
             other if assigned_names(std::slice::from_ref(other)).contains(&name) => return Err(needs_python(name)),
             _ => return Ok(None),
         };
@@ -163,7 +171,10 @@ impl Host for ModuleHost {
         let syntax = self.syntax.clone();
         let def = definition(&syntax, function)?;
         let default = parameters(def).find(|parameter| parameter.name().as_str() == name).and_then(|p| p.default());
-        self.evaluate(function.0 as usize, default.ok_or(format!("the argument `{name}` of `{}` is missing", def.name))?)
+        self.evaluate(
+            function.0 as usize,
+            default.ok_or(format!("the argument `{name}` of `{}` is missing", def.name))?,
+        )
     }
 
     fn attribute(&mut self, object: Handle, name: &str) -> Result<Option<Constant>, String> {

@@ -79,7 +79,12 @@ impl Name {
 /// What a dotted path inside the `language` module means.
 pub fn resolve(path: &str) -> Result<Val> {
     path.split('.').filter(|part| !part.is_empty()).try_fold(Module::Language.value(), |value, part| match value {
-        Val::Builtin(name) if name.member.is_empty() && let Some(member) = name.module.member(part) => Ok(member),
+        Val::Builtin(name)
+            if name.member.is_empty()
+                && let Some(member) = name.module.member(part) =>
+        {
+            Ok(member)
+        }
         Val::Builtin(_) => Err(Diagnostic::unsupported(format_args!("`tl.{path}`"))),
         _ => bail!("`tl.{path}` does not exist"),
     })

@@ -18,7 +18,8 @@ const FILES: [(Module, &str); 4] = [
 /// Each function's text, which runs from its `def` to the two blank lines after it.
 static FUNCTIONS: LazyLock<FxHashMap<(Module, &str), &str>> = LazyLock::new(|| {
     let functions = |(module, file): (Module, &'static str)| {
-        file.split("\n\n\n").filter_map(move |text| Some(((module, text.strip_prefix("def ")?.split('(').next()?), text)))
+        file.split("\n\n\n")
+            .filter_map(move |text| Some(((module, text.strip_prefix("def ")?.split('(').next()?), text)))
     };
     FILES.into_iter().flat_map(functions).collect()
 });

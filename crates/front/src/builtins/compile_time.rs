@@ -43,12 +43,6 @@ pub fn static_assert(cx: &mut Lowering, args: Args) -> Result<Val> {
     Err(Diagnostic::new(ErrorKind::StaticAssertion, format!("static assertion failed{detail}")))
 }
 
-/// The prelude's way to refuse its arguments.
-pub fn require(cx: &mut Lowering, args: Args) -> Result<Val> {
-    let [condition, cause] = args.bind(2, ["condition", "cause"])?;
-    if cx.truth(&condition)? { Ok(Val::None) } else { bail!("{cause}") }
-}
-
 pub fn static_print(cx: &mut Lowering, args: Args) -> Result<Val> {
     let separator = args.keywords.iter().find(|(name, _)| name == "sep").map_or(" ".into(), |(_, sep)| sep.to_string());
     let line = args.positional.iter().map(|value| cx.show(value)).collect::<Vec<_>>().join(&separator);

@@ -49,7 +49,8 @@ fn method_of(precision: &Val, allow_tf32: &Val) -> Result<Method> {
     if !precision.is_none() && !allow_tf32.is_none() {
         bail!("give `input_precision` or `allow_tf32`, not both");
     }
-    let precision = if let Val::Str(text) = precision { Val::Str(text.to_lowercase().into()) } else { precision.clone() };
+    let precision =
+        if let Val::Str(text) = precision { Val::Str(text.to_lowercase().into()) } else { precision.clone() };
     let tf32 = allow_tf32.is_none() || allow_tf32.flag("`allow_tf32`")?;
     let default = Method::Direct(if tf32 { DotPrecision::Tf32 } else { DotPrecision::Ieee });
     Ok(precision.choice("input_precision", &METHODS)?.unwrap_or(default))
@@ -77,7 +78,9 @@ fn product_types(a: DType, b: DType, out_dtype: &Val) -> Result<(DType, DType)> 
         }
         DType::INT8 => (DType::INT32, DType::INT32),
         _ if !a.is_float() => bail!("`tl.dot` takes floats or int8, not {a}"),
-        _ if wanted == DType::BF16 => bail!("`tl.dot` cannot give bf16"; help "convert its fp32 result with `.to(...)`"),
+        _ if wanted == DType::BF16 => {
+            bail!("`tl.dot` cannot give bf16"; help "convert its fp32 result with `.to(...)`")
+        }
         DType::FP64 => (DType::FP64, DType::FP64),
         DType::FP32 | DType::BF16 => (DType::FP32, DType::FP32),
         _ if matches!(wanted, DType::FP16 | DType::FP32) => (DType::FP32, wanted),

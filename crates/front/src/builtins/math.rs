@@ -28,7 +28,9 @@ pub fn cast(cx: &mut Lowering, args: Args) -> Result<Val> {
         (Some(true), DType::FP32, DType::FP16 | DType::BF16) | (Some(true), DType::FP64, DType::FP32) => {
             cx.apply_cast(CastOp::FloatTowardZero, input, to)
         }
-        (Some(true), ..) if from != to => Err(Diagnostic::unsupported(format_args!("rounding {from} to {to} toward zero"))),
+        (Some(true), ..) if from != to => {
+            Err(Diagnostic::unsupported(format_args!("rounding {from} to {to} toward zero")))
+        }
         _ => cx.cast(input, to),
     }
     .map(Val::Tile)

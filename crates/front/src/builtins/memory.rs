@@ -8,8 +8,12 @@ use crate::diagnostic::{Result, bail};
 use crate::lower::{Args, Lowering, Operator, by_class};
 use crate::value::{Tile, Val};
 
-const LOAD_CACHES: [(&str, CacheHint); 4] =
-    [(".ca", CacheHint::AllLevels), (".cg", CacheHint::Global), (".cs", CacheHint::Streaming), (".cv", CacheHint::Volatile)];
+const LOAD_CACHES: [(&str, CacheHint); 4] = [
+    (".ca", CacheHint::AllLevels),
+    (".cg", CacheHint::Global),
+    (".cs", CacheHint::Streaming),
+    (".cv", CacheHint::Volatile),
+];
 const STORE_CACHES: [(&str, CacheHint); 4] = [
     (".wb", CacheHint::WriteBack),
     (".cg", CacheHint::Global),
@@ -158,8 +162,16 @@ fn access(cx: &mut Lowering, pointer: &Val, mask: &Val, boundary_check: &Val) ->
 }
 
 pub fn load(cx: &mut Lowering, args: Args) -> Result<Val> {
-    let names =
-        ["pointer", "mask", "other", "boundary_check", "padding_option", "cache_modifier", "eviction_policy", "volatile"];
+    let names = [
+        "pointer",
+        "mask",
+        "other",
+        "boundary_check",
+        "padding_option",
+        "cache_modifier",
+        "eviction_policy",
+        "volatile",
+    ];
     let [pointer, mask, mut other, boundary_check, padding, cache, eviction, volatile] = args.bind(1, names)?;
     if mask.is_none() && !other.is_none() {
         bail!("`other` has no meaning without a `mask`");

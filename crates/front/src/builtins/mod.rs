@@ -63,7 +63,9 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language | Libdevice, "fma") | (Libdevice, "fma_rn") => math::fma,
         (Language | Libdevice, "floor") => |cx, args| math::unary(cx, args, UnaryOp::Floor),
         (Language | Libdevice, "ceil") => |cx, args| math::unary(cx, args, UnaryOp::Ceil),
-        (Libdevice, "rint" | "nearbyint") | (Intrinsics, "rint") => |cx, args| math::unary(cx, args, UnaryOp::RoundEven),
+        (Libdevice, "rint" | "nearbyint") | (Intrinsics, "rint") => {
+            |cx, args| math::unary(cx, args, UnaryOp::RoundEven)
+        }
         (Language, "sqrt") => |cx, args| math::unary(cx, args, UnaryOp::Sqrt),
         (Language | Libdevice, "sqrt_rn") | (Libdevice, "sqrt") => |cx, args| math::unary(cx, args, UnaryOp::SqrtExact),
         (Language | Libdevice, "rsqrt") => |cx, args| math::unary(cx, args, UnaryOp::Rsqrt),
@@ -90,7 +92,6 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "assume") => |_, args| args.bind(1, ["cond"]).map(|_| Val::None),
         (Language, "device_assert") => |_, args| args.bind(1, ["cond", "msg", "mask"]).map(|_| Val::None),
         (Language, "static_assert") => compile_time::static_assert,
-        (Intrinsics, "require") => compile_time::require,
         (Language, "static_print") => compile_time::static_print,
         (Language, "pointer_type") => compile_time::pointer_type,
         (Language, "get_int_dtype") => compile_time::get_int_dtype,

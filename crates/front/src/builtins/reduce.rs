@@ -63,7 +63,11 @@ fn operands(cx: &mut Lowering, input: &Val) -> Result<Vec<Tile>> {
 
 /// A tuple if the input was one.
 fn like(input: &Val, results: Vec<Tile>) -> Val {
-    if matches!(input, Val::Tuple(_)) { Val::Tuple(results.into_iter().map(Val::Tile).collect()) } else { results[0].into() }
+    if matches!(input, Val::Tuple(_)) {
+        Val::Tuple(results.into_iter().map(Val::Tile).collect())
+    } else {
+        results[0].into()
+    }
 }
 
 fn combine(cx: &mut Lowering, op: Op, tiles: &[Tile], function: &Val, shape: &[u32]) -> Result<Vec<Tile>> {

@@ -30,7 +30,8 @@ impl Lowering<'_> {
     pub(super) fn choose(&mut self, condition: Tile, sides: [&Expr; 2]) -> Result<Val> {
         let condition = self.condition(condition)?;
         let fork = self.fork(condition);
-        let mut side = |arm: usize| self.within(fork.arms[arm], |this| this.eval(sides[arm]).and_then(|v| this.decay(v)));
+        let mut side =
+            |arm: usize| self.within(fork.arms[arm], |this| this.eval(sides[arm]).and_then(|v| this.decay(v)));
         let (a, b) = (side(0)?, side(1)?);
         let Some(merged) = self.merge(&fork, &a, &b)? else {
             bail!("the two sides must have one type, but are {} and {}", self.describe(&a), self.describe(&b));
@@ -187,8 +188,10 @@ impl Lowering<'_> {
             [None, Some(value)] => self.export(fork, 1, value)?,
             [Some(a), Some(b)] => match self.merge(fork, a, b)? {
                 Some(value) => value,
-                None => bail!("the function returns {} on one path and {} on another", self.describe(a), self.describe(b);
-                    help "every `return` that a run-time condition can reach must give one type and shape"),
+                None => {
+                    bail!("the function returns {} on one path and {} on another", self.describe(a), self.describe(b);
+                    help "every `return` that a run-time condition can reach must give one type and shape")
+                }
             },
         };
         Ok(match exits {
@@ -198,9 +201,8 @@ impl Lowering<'_> {
             _ => {
                 let mut flag = |arm: usize| match exits[arm] {
                     Exit::If(flag, _) => Ok(flag),
-                    ref exit => self.within(fork.arms[arm], |this| {
-                        Ok(this.tile(&Val::Bool(matches!(exit, Exit::Yes(_))))?.value)
-                    }),
+                    ref exit => self
+                        .within(fork.arms[arm], |this| Ok(this.tile(&Val::Bool(matches!(exit, Exit::Yes(_))))?.value)),
                 };
                 let (a, b) = (flag(0)?, flag(1)?);
                 Exit::If(self.join(fork, a, b), value)

@@ -68,8 +68,10 @@ impl Lowering<'_> {
             Val::Str(text) => !text.is_empty(),
             Val::Tuple(items) => !items.is_empty(),
             Val::Object(_) => self.ask_host("truth", &[value])?.flag("a truth value")?,
-            Val::Tile(_) | Val::Range(_) => bail!("this condition must be known at compile time, but is {}", value.kind();
-                help "annotate what it depends on with `: tl.constexpr`"),
+            Val::Tile(_) | Val::Range(_) => {
+                bail!("this condition must be known at compile time, but is {}", value.kind();
+                help "annotate what it depends on with `: tl.constexpr`")
+            }
             _ => true,
         })
     }

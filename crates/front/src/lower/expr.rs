@@ -97,7 +97,9 @@ impl Lowering<'_> {
                 constant.map(|constant| self.import(&constant)).transpose()?
             }
         };
-        global.or_else(|| Module::Python.member(name)).ok_or_else(|| Diagnostic::invalid(format!("`{name}` is not defined")))
+        global
+            .or_else(|| Module::Python.member(name))
+            .ok_or_else(|| Diagnostic::invalid(format!("`{name}` is not defined")))
     }
 
     pub(super) fn eval_binary(&mut self, op: ast::Operator, lhs: &Expr, rhs: &Expr) -> Result<Val> {
@@ -141,7 +143,8 @@ impl Lowering<'_> {
             ast::CmpOp::Is | ast::CmpOp::IsNot => return Ok(Val::Bool(lhs.is_same(rhs) == (op == ast::CmpOp::Is))),
             ast::CmpOp::In | ast::CmpOp::NotIn => {
                 let Val::Tuple(items) = rhs else { bail!("`in` searches a tuple, not {}", rhs.kind()) };
-                let found = items.iter().try_fold(false, |found, item| Ok::<_, Diagnostic>(found || self.equal(lhs, item)?))?;
+                let found =
+                    items.iter().try_fold(false, |found, item| Ok::<_, Diagnostic>(found || self.equal(lhs, item)?))?;
                 return Ok(Val::Bool(found == (op == ast::CmpOp::In)));
             }
             ast::CmpOp::Eq => Operator::Eq,
@@ -285,6 +288,7 @@ fn slice_of(items: &[Val], [start, stop, step]: [Option<i64>; 3]) -> Result<Vec<
     let (first, last) = if step > 0 { (0, length) } else { (length - 1, -1) };
     let place = |bound: i64| (if bound < 0 { bound + length } else { bound }).clamp(first.min(last), first.max(last));
     let (start, stop) = (start.map_or(first, place), stop.map_or(last, place));
-    let indices = (0..).map(|count| start + count * step).take_while(|&at| if step > 0 { at < stop } else { at > stop });
+    let indices =
+        (0..).map(|count| start + count * step).take_while(|&at| if step > 0 { at < stop } else { at > stop });
     Ok(indices.map(|at| items[at as usize].clone()).collect())
 }

@@ -47,7 +47,9 @@ impl Lowering<'_> {
         let range = match sequence {
             Val::Tuple(items) => return Ok(items.to_vec()),
             Val::Range(range) => range,
-            _ => bail!("cannot loop over {}", sequence.kind(); help "loop over `range`, `tl.range` or `tl.static_range`"),
+            _ => {
+                bail!("cannot loop over {}", sequence.kind(); help "loop over `range`, `tl.range` or `tl.static_range`")
+            }
         };
         let [start, end, step] = range.bounds.each_ref().map(|bound| bound.int("a bound of an unrolled loop"));
         let (start, end, step) = (start?, end?, step?);
@@ -68,7 +70,8 @@ impl Lowering<'_> {
         }
         let dtype = bounds.iter().fold(DType::INT1, |dtype, bound| promote_ints(dtype, bound.dtype));
         let counter = if dtype.int_range().1 <= i32::MAX.into() { DType::INT32 } else { DType::INT64 };
-        let bounds = bounds.into_iter().map(|bound| Ok(self.cast(bound, counter)?.value)).collect::<Result<Values>>()?;
+        let bounds =
+            bounds.into_iter().map(|bound| Ok(self.cast(bound, counter)?.value)).collect::<Result<Values>>()?;
 
         self.frame.locals.insert(target.id.clone(), LOOP_LOCAL);
         let body = self.loop_body(&statement.body, |this, block| {
@@ -101,8 +104,9 @@ impl Lowering<'_> {
     /// Binds the carried variables to new parameters of `block`.
     fn receive(&mut self, block: Block, carried: &[(Identifier, Val)]) {
         for (name, first) in carried {
-            let value = first.map_tiles(&mut |tile| {
-                Tile { value: self.func.add_block_param(block, self.func.ty(tile.value).clone()), ..tile }
+            let value = first.map_tiles(&mut |tile| Tile {
+                value: self.func.add_block_param(block, self.func.ty(tile.value).clone()),
+                ..tile
             });
             self.frame.locals.insert(name.clone(), value);
         }
@@ -150,7 +154,8 @@ impl Lowering<'_> {
             let revised = if matches!(last, Val::Unbound(_)) { last.clone() } else { self.decay(first.clone())? };
             if revised.is_same(first) {
                 let (first, last) = (self.describe(first), self.describe(&last));
-                let error = Diagnostic::invalid(format!("`{name}` enters this loop as {first} but becomes {last} in it"));
+                let error =
+                    Diagnostic::invalid(format!("`{name}` enters this loop as {first} but becomes {last} in it"));
                 return Err(error.help("a variable must keep its type and shape; start it with tl.zeros or tl.full"));
             }
             self.frame.locals.insert(name.clone(), revised);
@@ -164,7 +169,8 @@ impl Lowering<'_> {
         let firsts: Vec<_> = body.carried.iter().flat_map(|(_, first)| first.tiles()).map(|tile| tile.value).collect();
         let yields = std::mem::take(&mut self.func[body.block].yields);
         let leading = self.func[body.block].params.len() - firsts.len();
-        let changes: Vec<_> = yields.iter().zip(&self.func[body.block].params[leading..]).map(|(a, b)| a != b).collect();
+        let changes: Vec<_> =
+            yields.iter().zip(&self.func[body.block].params[leading..]).map(|(a, b)| a != b).collect();
         let changing = |values: &[Value]| -> Values {
             values.iter().zip(&changes).filter(|(_, changes)| **changes).map(|(value, _)| *value).collect()
         };

@@ -64,7 +64,8 @@ impl Lowering<'_> {
                 self.assign(&assign.target, value)
             }
             Stmt::Return(_) if self.frame.in_loop => {
-                Err(Diagnostic::unsupported("`return` inside a run-time loop").help("shorten the loop, or mask its work"))
+                Err(Diagnostic::unsupported("`return` inside a run-time loop")
+                    .help("shorten the loop, or mask its work"))
             }
             Stmt::Return(statement) => {
                 let value = statement.value.as_deref().map_or(Ok(Val::None), |value| self.eval(value))?;
@@ -72,7 +73,9 @@ impl Lowering<'_> {
                 Ok(())
             }
             Stmt::If(statement) => self.run_if(&statement.test, &statement.body, &statement.elif_else_clauses),
-            Stmt::For(ast::StmtFor { orelse, .. }) | Stmt::While(ast::StmtWhile { orelse, .. }) if !orelse.is_empty() => {
+            Stmt::For(ast::StmtFor { orelse, .. }) | Stmt::While(ast::StmtWhile { orelse, .. })
+                if !orelse.is_empty() =>
+            {
                 Err(refuse("the `else` of a loop"))
             }
             Stmt::For(statement) => self.run_for(statement),
