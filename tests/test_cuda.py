@@ -27,14 +27,13 @@ def test_a_launch_waits_in_pytorchs_current_stream(gpu):
 
 
 @pytest.mark.parametrize("dependent", [False, True])
-def test_a_graph_captures_even_a_first_launch(gpu, plain, dependent, monkeypatch, tmp_path):
-    monkeypatch.setenv("SMALTI_CACHE_DIR", str(tmp_path))
+def test_a_graph_captures_even_a_first_launch(gpu, plain, dependent, monkeypatch):
     monkeypatch.setattr(plain, "matmul_kernel", smalti.jit(plain.matmul_kernel.fn))
     a, b, c, d = (torch.ones(256, 256, dtype=torch.float16, device=gpu) for _ in range(4))
     b /= 256
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        assert not plain.matmul(a, b, c, launch_pdl=dependent).cached
+        plain.matmul(a, b, c, launch_pdl=dependent)
         plain.matmul(c, b, d, launch_pdl=dependent)
     for value in (2, 3):
         a.fill_(value)
@@ -55,11 +54,3 @@ def test_pinned_memory_may_join_device_tensors(gpu):
     x = torch.ones(64).pin_memory()
     smalti.jit(add_one)[(1,)](x, out, 64)
     assert (out == 2).all()
-
-
-@pytest.mark.parametrize("cache", ["on", "off"])
-def test_a_cubin_is_reused_if_the_cache_is_on(gpu, cache, monkeypatch, tmp_path):
-    monkeypatch.setenv("SMALTI_CACHE_DIR", str(tmp_path) if cache == "on" else "off")
-    x = torch.zeros(64, device=gpu)
-    assert [smalti.jit(add_one)[(1,)](x, x, 64).cached for _ in range(2)] == [False, cache == "on"]
-    assert (x == 2).all()

@@ -134,7 +134,7 @@ def test_annotations_override_types(target):
     out = torch.zeros(8, dtype=torch.uint8, device=target)
     kernel[(1,)](out, 2**20, 0.1, -3)
     assert out.view(torch.float64).item() == 2**40 + 0.1 - 3
-    with pytest.raises(ValueError, match="`small`.*300 does not fit in int8"):
+    with pytest.raises(ValueError, match=r"`small`.*300 does not fit in int8"):
         kernel[(1,)](out, 1, 1, 300)
 
 

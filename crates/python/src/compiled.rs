@@ -65,7 +65,7 @@ impl CompiledKernel {
         self.variant.times().toolchain.as_secs_f64()
     }
 
-    /// Whether the machine code came from the disk cache.
+    /// Whether the machine code came from smalti's disk cache. A GPU's never does: its driver has its own.
     #[getter]
     fn cached(&self) -> bool {
         self.variant.times().cached

@@ -1,4 +1,4 @@
-//! The disk cache of machine code.
+//! The disk cache of the CPU's machine code.
 //!
 //! An entry is named by a hash of the generated text and of the tool that compiled it, so whatever changes a kernel
 //! changes its entry. It ends in a checksum and appears by a rename. A cache that cannot be read or written only

@@ -33,7 +33,7 @@ pub struct Times {
     pub compiler: Duration,
     /// In the driver or the C compiler, or reading their work from the disk cache.
     pub toolchain: Duration,
-    /// Whether the machine code came from the disk cache.
+    /// Whether the machine code came from smalti's disk cache. A GPU's never does: its driver has its own.
     pub cached: bool,
 }
 
@@ -83,9 +83,8 @@ impl Variant {
                 let compiled = timed(&mut times.compiler, || smalti_gpu::compile(func, &chip, options, launch))?;
                 let ptx = timed(&mut times.compiler, || ptx::print(&compiled.kernel));
                 let load = || cuda::Function::load(gpu, &compiled, &ptx, options.dependent_launch);
-                let loaded = timed(&mut times.toolchain, load)?;
-                times.cached = loaded.cached;
-                Code::Cuda(compiled, loaded.code)
+                let function = timed(&mut times.toolchain, load)?;
+                Code::Cuda(compiled, function)
             }
         };
         Ok(Self { func: func.clone(), code, times })

@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 use smalti_simt::{Argument, Swizzle, TensorMap};
 
 use super::{Gpu, Stream, call, module};
-use crate::cache::Loaded;
 use crate::{Error, Result};
 
 /// A kernel must ask before it uses more shared memory than this.
@@ -25,17 +24,12 @@ pub struct Function {
 }
 
 impl Function {
-    pub fn load(
-        gpu: &'static Gpu,
-        compiled: &smalti_gpu::Compiled,
-        ptx: &str,
-        dependent_launch: bool,
-    ) -> Result<Loaded<Self>> {
+    pub fn load(gpu: &'static Gpu, compiled: &smalti_gpu::Compiled, ptx: &str, dependent_launch: bool) -> Result<Self> {
         let (threads, shared_bytes) = (compiled.kernel.threads, compiled.kernel.shared_bytes);
         let symbol = CString::new(smalti_simt::ptx::symbol(&compiled.kernel))
             .map_err(|_| Error::Internal("the kernel's symbol holds a NUL".into()))?;
         gpu.outside_capture(|| {
-            let Loaded { code: module, cached } = module::load(gpu, ptx)?;
+            let module = module::load(ptx)?;
             let mut handle = ptr::null_mut();
             // SAFETY: the module is loaded in the current context, and the symbol ends in a NUL.
             unsafe { call!(cuModuleGetFunction(&mut handle, module, symbol.as_ptr()))? };
@@ -45,7 +39,7 @@ impl Function {
                 unsafe { call!(cuFuncSetAttribute(handle, most, shared_bytes as i32))? };
             }
             let (handle, cluster) = (handle as usize, compiled.cluster);
-            Ok(Loaded { code: Self { gpu, handle, threads, shared_bytes, cluster, dependent_launch }, cached })
+            Ok(Self { gpu, handle, threads, shared_bytes, cluster, dependent_launch })
         })
     }
 
