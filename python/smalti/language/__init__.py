@@ -12,4 +12,4 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    def __getattr__(name: str) -> Any: ...  # noqa: ANN401
+    def __getattr__(name: str) -> Any: ...

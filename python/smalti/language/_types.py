@@ -182,7 +182,7 @@ class constexpr:
         return self.value(*args, **kwargs)
 
 
-def unwrap(value: object) -> Any:  # noqa: ANN401
+def unwrap(value: object) -> Any:
     """The value inside a `constexpr`, or `value` itself."""
     return value.value if isinstance(value, constexpr) else value
 

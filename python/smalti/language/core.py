@@ -79,9 +79,9 @@ _FUNCTIONS = builtins(
 )
 
 __all__ = ["PropagateNan", "block_type", "const", "constexpr", "dtype", "pointer_type", "tensor", "tensor_descriptor"]
-__all__ += ["TRITON_MAX_TENSOR_NUMEL", "pi32_t", "void", "int1", "int8", "int16", "int32", "int64"]
-__all__ += ["uint8", "uint16", "uint32", "uint64", "float16", "bfloat16", "float32", "float64"]
-__all__ += ["float8e4nv", "float8e4b8", "float8e4b15", "float8e5", "float8e5b16"]
+__all__ += ["TRITON_MAX_TENSOR_NUMEL", "int1", "int8", "int16", "int32", "int64", "pi32_t", "void"]
+__all__ += ["bfloat16", "float16", "float32", "float64", "uint8", "uint16", "uint32", "uint64"]
+__all__ += ["float8e4b8", "float8e4b15", "float8e4nv", "float8e5", "float8e5b16"]
 __all__ += _FUNCTIONS
 globals().update(_FUNCTIONS)
 
