@@ -1,11 +1,12 @@
 //! Source in; tile IR or a diagnostic out.
 
+mod errors;
 mod lowering;
 
 use smalti_front::{Diagnostic, compile_source};
 use smalti_ir::Func;
 
-const PLAIN: &str = include_str!("plain.py");
+const PLAIN: &str = include_str!("../../../../benchmarks/plain.py");
 
 /// Each kernel of `PLAIN`, with a signature.
 const PLAIN_KERNELS: [(&str, &str); 7] = [
