@@ -176,7 +176,7 @@ class constexpr:
         return float(self.value)
 
     def __iter__(self) -> Iterator[object]:
-        return iter(self.value)
+        yield from self.value
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self.value(*args, **kwargs)
