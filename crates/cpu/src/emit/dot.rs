@@ -53,7 +53,7 @@ impl Emitter<'_> {
         let batches = if rows == 1 { shape[0] } else { 1 };
         self.add_work(u64::from(batches) * product.rows * product.vectors * product.depth);
         let name = self.function("dot", product.definition(self.options.vectors));
-        let matrices = [&out, initial.as_ref().unwrap_or(&out), &a, &b].map(|buffer| matrix(buffer));
+        let matrices = [&out, initial.as_ref().unwrap_or(&out), &a, &b].map(matrix);
         let streams: String =
             scratch.streams.iter().map(|stream| format!(", {}, {}", stream.start, stream.stride)).collect();
         self.code.line(format_args!("{}{name}({}{streams});", each_batch(shape), matrices.join(", ")));
