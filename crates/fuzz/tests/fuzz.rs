@@ -1,0 +1,43 @@
+//! A short run of the generator. The binary does long ones.
+
+use std::ops::Range;
+use std::sync::Once;
+
+use smalti_fuzz::{Plan, check, generate};
+use smalti_runtime::Target;
+
+fn agree(seeds: Range<u64>, targets: &[Target], schedules: Option<usize>) {
+    static CACHE: Once = Once::new();
+    // SAFETY: every test waits here before it does anything that reads the environment.
+    CACHE.call_once(|| unsafe { std::env::set_var("SMALTI_CACHE_DIR", env!("CARGO_TARGET_TMPDIR")) });
+    let plan = Plan { targets: targets.into(), schedules, ..Plan::default() };
+    for seed in seeds {
+        assert_eq!(check(&generate(seed), &plan), [], "see `cargo run -p smalti-fuzz -- --seeds {seed} --print`");
+    }
+}
+
+#[test]
+fn the_optimiser_keeps_results_and_the_axis_facts_hold() {
+    agree(0..200, &[], None);
+}
+
+#[test]
+fn the_cpu_agrees() {
+    agree(0..16, &[Target::Cpu], None);
+}
+
+#[test]
+fn the_simulator_agrees() {
+    agree(0..64, &[Target::HOPPER], Some(1));
+}
+
+#[test]
+fn the_simulator_agrees_at_every_warp_and_stage_count() {
+    agree(0..5, &[Target::HOPPER], None);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_agrees() {
+    agree(0..64, &[Target::Cuda(0)], Some(2));
+}
