@@ -31,7 +31,8 @@ pub fn check(func: &Func, facts: &AxisFacts, value: Value, elements: &[u64]) -> 
         };
         let is_run = |run: usize| run.is_power_of_two() && size.is_multiple_of(run);
         let says_nothing = (contiguity, constancy, divisibility) == (1, 1, 1);
-        if !says_nothing && !(is_run(contiguity) && is_run(constancy) && (0..elements.len()).all(holds_at)) {
+        let holds = says_nothing || is_run(contiguity) && is_run(constancy) && (0..elements.len()).all(holds_at);
+        if !holds {
             return wrong(format!(
                 "has contiguity {contiguity}, divisibility {divisibility} and constancy {constancy} on axis {axis}"
             ));
