@@ -1,5 +1,7 @@
 """The language's semantics, on every target."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -168,3 +170,20 @@ def test_accuracy(target, name, dtype):
     np.testing.assert_array_equal(got[~finite & ~flushed], rounded[~finite & ~flushed])
     assert np.array_equal(np.signbit(got[:2]), np.signbit(rounded[:2]))
     assert ulps.max() <= ULPS[name], x[finite][ulps.argmax()]
+
+
+def test_a_hint_as_a_statement_holds_in_the_rest_of_its_region(monkeypatch):
+    @smalti.jit
+    def kernel(p, n):
+        if n > 0:
+            tl.multiple_of(n, 16)
+            tl.multiple_of(p, 0)
+            tl.store(p, n)
+        tl.store(p + 1, n)
+
+    monkeypatch.setenv("SMALTI_TARGET", "interp")
+    p = ints("cpu", 0, 0)
+    text = kernel[(1,)](p, 32).asm["tile"]
+    (hinted,) = re.findall(r"(%\w+)[^\n]* = multiple_of[^\n]*16", text)
+    assert [hinted in re.findall(r"%\w+", line) for line in text.splitlines() if "store" in line] == [True, False]
+    assert p.tolist() == [32, 32]

@@ -8,6 +8,7 @@ from ._builtin import Builtin, builtins
 from ._types import block_type, constexpr, dtype, pointer_type
 
 TRITON_MAX_TENSOR_NUMEL = 1 << 20
+CONSTEXPR_0 = constexpr(0)
 
 void = dtype("void")
 int1 = dtype("int1")
@@ -74,7 +75,7 @@ _FUNCTIONS = builtins(
     max_contiguous maximum min minimum mul multiple_of num_programs pair_uniform_to_normal permute philox philox_impl
     program_id rand rand4x randint randint4x randn randn4x range ravel reduce reduce_or reshape rsqrt sigmoid sin slice
     softmax sort split sqrt sqrt_rn static_assert static_print static_range store store_tensor_descriptor sub sum
-    swizzle2d topk trans tuple uint_to_uniform_float umulhi view where xor_sum zeros zeros_like
+    swizzle2d to_tensor topk trans tuple uint_to_uniform_float umulhi view where xor_sum zeros zeros_like
     """,
 )
 

@@ -131,6 +131,8 @@ pub fn isinstance(_: &mut Lowering, args: Args) -> Result<Val> {
             "bool" => matches!(value, Val::Bool(_)),
             "float" => matches!(value, Val::Float(_)),
             "tuple" => matches!(value, Val::Tuple(_)),
+            "dtype" => matches!(value, Val::DType(_) | Val::BlockType(..)),
+            "pointer_type" => matches!(value, Val::DType(dtype) if dtype.is_pointer()),
             "tensor" => matches!(&value, Val::Tile(_)) || matches!(&value, Val::Window(w) if !w.is_descriptor()),
             "tensor_descriptor" => matches!(&value, Val::Window(window) if window.is_descriptor()),
             _ => return Err(Diagnostic::unsupported(format_args!("`isinstance` with {}", class.kind()))),

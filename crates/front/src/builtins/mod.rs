@@ -83,7 +83,7 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "reduce") => reduce::reduce,
         (Language, "associative_scan") => reduce::scan,
         (Intrinsics, "indices") => reduce::indices,
-        (Intrinsics, "tile") => |cx, args| cx.tile(&args.bind(1, ["x"])?[0]).map(Val::Tile),
+        (Language, "to_tensor") => |cx, args| cx.tile(&args.bind(1, ["x"])?[0]).map(Val::Tile),
 
         (Language | Python, "range") => |_, args| compile_time::range(args, false),
         (Language, "static_range") => |_, args| compile_time::range(args, true),

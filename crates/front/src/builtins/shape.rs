@@ -125,8 +125,9 @@ pub fn promise(cx: &mut Lowering, args: Args, op: Option<fn(Shape) -> Op>) -> Re
         bail!("the hint needs one value for each of {axes} axes, but has {}", values.items().len());
     }
     let values = values.items().iter().map(|value| match u32::try_from(value.int("a hint")?) {
-        Ok(value @ 1..) => Ok(value),
-        _ => bail!("a hint must be a positive 32-bit integer, not {value}"),
+        // Zero, as `BLOCK // 16` may be, promises nothing.
+        Ok(value) => Ok(value.max(1)),
+        _ => bail!("a hint must be an unsigned 32-bit integer, not {value}"),
     });
     let values = values.collect::<Result<_>>()?;
     match op {

@@ -78,7 +78,7 @@ fn common_type(lhs: &Val, rhs: &Val, divides: bool) -> Result<DType> {
         _ if either(DType::FP32) => DType::FP32,
         _ if either(DType::FP16) => DType::FP16,
         _ if either(DType::BF16) => DType::FP32,
-        _ if a.is_fp8() && b.is_fp8() => DType::FP16,
+        _ if a.is_fp8() && b.is_fp8() => return Ok(DType::FP16),
         _ if a.is_fp8() || b.is_fp8() => bail!("{a} and {b} have no common type"; help "convert one with `.to(...)`"),
         _ if divides && a.is_signed() != b.is_signed() => {
             bail!("cannot divide {a} by {b}: one is signed and one is not"; help "convert one with `.to(...)`")

@@ -87,6 +87,10 @@ impl Lowering<'_> {
         match self.frame.locals.get(name) {
             Some(Val::Unbound(reason)) => bail!("`{name}` has no value here: {reason}";
                 help "give it a value of its final type and shape beforehand"),
+            Some(Val::Tile(tile)) => {
+                let promise = self.promises.iter().rfind(|(subject, _)| *subject == tile.value);
+                return Ok(Tile { value: promise.map_or(tile.value, |&(_, promised)| promised), ..*tile }.into());
+            }
             Some(value) => return Ok(value.clone()),
             None => {}
         }

@@ -68,6 +68,8 @@ pub struct Lowering<'a> {
     steps: usize,
     /// Inside the combining function of a reduction, where both sides of a branch run and a select picks one.
     speculating: bool,
+    /// Values that a statement has made a promise about, each with the value that carries it. Outer regions come first.
+    promises: Vec<(Value, Value)>,
 }
 
 impl<'a> Lowering<'a> {
@@ -86,6 +88,7 @@ impl<'a> Lowering<'a> {
             region_depth: 0,
             steps: 0,
             speculating: false,
+            promises: Vec::new(),
         }
     }
 
@@ -180,9 +183,10 @@ impl<'a> Lowering<'a> {
             let cause = format!("run-time branches and loops nest more than {} deep", limits::REGION_NESTING);
             return Err(Diagnostic::limit(cause));
         }
-        let outer = std::mem::replace(&mut self.block, block);
+        let (outer, promises) = (std::mem::replace(&mut self.block, block), self.promises.len());
         self.region_depth += 1;
         let result = lower(self);
+        self.promises.truncate(promises);
         self.region_depth -= 1;
         self.block = outer;
         result

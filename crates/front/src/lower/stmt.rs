@@ -2,6 +2,7 @@
 
 use ruff_python_ast::{self as ast, Expr, Stmt};
 use ruff_text_size::Ranged;
+use smalti_ir::{Def, Op};
 
 use super::{Exit, Lowering};
 use crate::Diagnostic;
@@ -44,7 +45,7 @@ impl Lowering<'_> {
         match stmt {
             Stmt::Pass(_) => Ok(()),
             Stmt::Expr(statement) if statement.value.is_ellipsis_literal_expr() => Ok(()),
-            Stmt::Expr(statement) => self.eval(&statement.value).map(drop),
+            Stmt::Expr(statement) => self.eval(&statement.value).map(|value| self.keep_promise(&value)),
             Stmt::Assign(assign) => {
                 let value = self.eval(&assign.value)?;
                 let value = self.decay(value)?;
@@ -96,6 +97,18 @@ impl Lowering<'_> {
             Stmt::Delete(_) => Err(refuse("`del`")),
             Stmt::Global(_) | Stmt::Nonlocal(_) => Err(refuse("assigning to an outer variable")),
             _ => Err(refuse("this kind of statement")),
+        }
+    }
+
+    /// After `tl.multiple_of(x, n)` as a statement, `x` means the hint's result until the end of the region.
+    fn keep_promise(&mut self, result: &Val) {
+        let Val::Tile(promised) = result else { return };
+        let mut value = promised.value;
+        while let Def::Result(inst, _) = self.func.def(value)
+            && matches!(self.func[inst].op, Op::MultipleOf(_) | Op::Contiguous(_))
+        {
+            value = self.func[inst].args[0];
+            self.promises.push((value, promised.value));
         }
     }
 

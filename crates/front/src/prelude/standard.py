@@ -52,11 +52,11 @@ def softmax(x, dim=None, keep_dims=False, ieee_rounding=False):
 
 
 def _logical_and(a, b):
-    return intrinsics.tile(a) and intrinsics.tile(b)
+    return tl.to_tensor(a) and tl.to_tensor(b)
 
 
 def _logical_or(a, b):
-    return intrinsics.tile(a) or intrinsics.tile(b)
+    return tl.to_tensor(a) or tl.to_tensor(b)
 
 
 def _add(a, b):
