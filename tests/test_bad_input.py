@@ -46,6 +46,36 @@ def test_an_unsupported_construct_is_named():
         kernel[(1,)](np.zeros(1))
 
 
+def nests_a_kernel(out):
+    @smalti.jit
+    def inner(out):
+        pass
+
+
+def indexes_a_tile(out):
+    for i in range(4):
+        tl.store(out, tl.arange(0, 4)[i])
+
+
+def multiplies_unlike_shapes(out):
+    a, b = tl.zeros((16, 32), tl.float16), tl.zeros((16, 16), tl.float16)
+    tl.store(out, tl.sum(tl.dot(a, b)))
+
+
+@pytest.mark.parametrize(
+    ("function", "lines", "cause"),
+    [
+        (nests_a_kernel, 1, "(?s)a nested function.*check the indentation"),
+        (indexes_a_tile, 2, "indexed with `:` and `None`"),
+        (multiplies_unlike_shapes, 2, "32 columns and the second 16 rows"),
+    ],
+)
+def test_a_common_mistake_has_its_own_cause(function, lines, cause):
+    with pytest.raises(smalti.CompilationError, match=cause) as caught:
+        smalti.jit(function)[(1,)](np.zeros(1))
+    assert (caught.value.file, caught.value.line) == (__file__, function.__code__.co_firstlineno + lines)
+
+
 OUT = np.zeros(4, np.int32)
 DEEP = (1,)
 for _ in range(100):
@@ -78,8 +108,9 @@ for _ in range(100):
         (lambda: put[(1,)](OUT, 1, num_stages=-1), ValueError, "`num_stages`"),
         (lambda: put[(1,)](OUT, 1, num_ctas=2), ValueError, "`num_ctas`: only 1"),
         (lambda: put[(1,)](OUT, 1, launch_cooperative_grid=True), ValueError, "cooperative launch is not supported"),
+        (lambda: put[(1,)](OUT, 1, debug=True), ValueError, "checking assertions at run time is not supported"),
+        (lambda: smalti.jit(put.fn, debug=True), ValueError, "checking assertions at run time is not supported"),
         (lambda: put(OUT, 1), RuntimeError, r"launch it as put\[grid\]"),
-        (lambda: smalti.autotune([], key=[])(put)[(1,)](OUT, 1), NotImplementedError, "autotune is not supported"),
         (lambda: smalti.jit(lambda x: x), TypeError, "plain `def`"),
         (lambda: smalti.to_device(OUT, "tpu"), ValueError, "unknown target `tpu`"),
     ],

@@ -1,11 +1,11 @@
 """A compiler for Triton kernels, for Hopper GPUs and for CPUs."""
 
-from . import language, tools
+from . import language, testing, tools
 from ._device import DeviceArray, to_device
 from ._native import CompiledKernel, __version__
 from .errors import CompilationError, DeviceError, KernelFault, OutOfResources, SmaltiError, ToolchainError, TritonError
 from .runtime.autotuner import Config, autotune, heuristics
-from .runtime.jit import JITFunction, KernelInterface, jit
+from .runtime.jit import JITFunction, KernelInterface, constexpr_function, jit
 
 __all__ = [
     "CompilationError",
@@ -23,11 +23,13 @@ __all__ = [
     "__version__",
     "autotune",
     "cdiv",
+    "constexpr_function",
     "heuristics",
     "jit",
     "language",
     "next_power_of_2",
     "set_allocator",
+    "testing",
     "to_device",
     "tools",
 ]

@@ -17,15 +17,19 @@ pub struct CompiledKernel {
     name: String,
     #[pyo3(get)]
     target: String,
+    /// The parameters through which the kernel may write.
+    #[pyo3(get, name = "_written")]
+    written: Vec<String>,
     front_end: Duration,
 }
 
 impl CompiledKernel {
-    pub fn new(kernel: &Kernel, variant: &Arc<Variant>, front_end: Duration) -> Self {
+    pub fn new(kernel: &Kernel, variant: &Arc<Variant>, written: Vec<String>, front_end: Duration) -> Self {
         Self {
             variant: variant.clone(),
             name: kernel.func().name.clone(),
             target: kernel.target().to_string(),
+            written,
             front_end,
         }
     }

@@ -17,7 +17,7 @@ use crate::errors::{about, runtime_error, source_error};
 use crate::host::{PythonHost, Read};
 use crate::launch::{self, BareLaunch, Destination, LiveLaunch};
 use crate::signature::Signature;
-use crate::specialize::{Objects, Specialized, Token};
+use crate::specialize::{Objects, Pointer, Specialized, Token};
 
 /// How often any function's source has been replaced. Any kernel might call that function.
 static SOURCE_EDITS: AtomicU64 = AtomicU64::new(0);
@@ -47,7 +47,7 @@ impl Specialization {
     }
 
     /// The one Python object for `variant`.
-    fn compiled(&self, py: Python<'_>, variant: &Arc<Variant>) -> PyResult<Py<CompiledKernel>> {
+    fn compiled(&self, py: Python<'_>, variant: &Arc<Variant>, pointers: &[Pointer]) -> PyResult<Py<CompiledKernel>> {
         if let Some((_, known)) = self.compiled.iter().find(|(_, known)| Arc::ptr_eq(&known.get().variant, variant)) {
             return Ok(known.clone_ref(py));
         }
@@ -55,7 +55,9 @@ impl Specialization {
         if let Some(reason) = variant.fallback().filter(|_| !WARNED.swap(true, Relaxed)) {
             PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(reason)?, 1)?;
         }
-        let compiled = Py::new(py, CompiledKernel::new(&self.kernel, variant, self.front_end))?;
+        let written = pointers.iter().filter(|pointer| self.kernel.writes(pointer.index));
+        let written = written.map(|pointer| pointer.parameter.to_owned()).collect();
+        let compiled = Py::new(py, CompiledKernel::new(&self.kernel, variant, written, self.front_end))?;
         self.compiled.push(compiled.clone_ref(py));
         Ok(compiled)
     }
@@ -109,7 +111,7 @@ impl Dispatcher {
             } else {
                 run(py, &specialization.kernel, &live, &destination)?
             };
-            specialization.compiled(py, variant)
+            specialization.compiled(py, variant, &specialized.pointers)
         };
         catch_panics(work).map_err(runtime_error)?
     }

@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
 use smalti_front::{Diagnostic, ErrorKind};
-use smalti_runtime::{Error, GpuError};
+use smalti_runtime::{CpuError, Error, GpuError};
 
 import_exception!(smalti.errors, SmaltiError);
 import_exception!(smalti.errors, CompilationError);
@@ -20,7 +20,9 @@ pub fn runtime_error(error: Error) -> PyErr {
     match error {
         Error::Setting(_) | Error::Launch(_) => PyValueError::new_err(message),
         Error::Device(_) | Error::Driver { .. } => DeviceError::new_err(message),
-        Error::Gpu(GpuError::OutOfSharedMemory { .. }) => OutOfResources::new_err(message),
+        Error::Gpu(GpuError::OutOfSharedMemory { .. }) | Error::Cpu(CpuError::TilesTooLarge(_)) => {
+            OutOfResources::new_err(message)
+        }
         Error::Gpu(_) | Error::Cpu(_) => CompilationError::new_err(message),
         Error::Toolchain(_) => ToolchainError::new_err(message),
         Error::Fault(_) => KernelFault::new_err(message),

@@ -73,9 +73,9 @@ impl<'py> PythonHost<'py> {
 
     fn convert(&mut self, object: &Bound<'py, PyAny>, nesting: usize) -> PyResult<Constant> {
         let py = self.py;
-        let nesting = nesting.checked_sub(1).ok_or_else(|| {
-            PyValueError::new_err(format!("a constant's tuples may nest at most {MAX_NESTING} deep"))
-        })?;
+        let nesting = nesting
+            .checked_sub(1)
+            .ok_or_else(|| PyValueError::new_err(format!("a constant's tuples may nest at most {MAX_NESTING} deep")))?;
         if object.is_none() {
             return Ok(Constant::None);
         } else if let Ok(flag) = object.cast::<PyBool>() {
@@ -204,7 +204,8 @@ impl<'py> PythonHost<'py> {
     }
 
     fn try_default(&mut self, function: Handle, parameter: &str) -> PyResult<Constant> {
-        let signature = self.py.import("inspect")?.call_method1("signature", (self.object(function).getattr("fn")?,))?;
+        let signature =
+            self.py.import("inspect")?.call_method1("signature", (self.object(function).getattr("fn")?,))?;
         self.constant(&signature.getattr("parameters")?.get_item(parameter)?.getattr("default")?)
     }
 

@@ -9,6 +9,7 @@ mod launch;
 mod options;
 mod signature;
 mod specialize;
+mod tuning;
 
 use std::ffi::OsString;
 
@@ -22,6 +23,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<compiled::CompiledKernel>()?;
     module.add_class::<dispatcher::Dispatcher>()?;
     module.add_function(wrap_pyfunction!(dispatcher::note_source_edit, module)?)?;
+    module.add_class::<tuning::Backup>()?;
+    module.add_function(wrap_pyfunction!(tuning::gpu_of, module)?)?;
+    module.add_function(wrap_pyfunction!(tuning::synchronize, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }
 

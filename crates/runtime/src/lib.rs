@@ -2,6 +2,7 @@
 //!
 //! It is the only caller of a driver, and knows no Python.
 
+mod backup;
 mod buffer;
 mod cache;
 mod cc;
@@ -13,12 +14,14 @@ mod target;
 mod variant;
 mod writes;
 
+pub use backup::Backup;
 pub use buffer::Buffer;
 pub use cache::{Cache, Usage};
 pub use cc::c_compiler;
 pub use cuda::{Gpu, Stream};
 pub use error::{Error, Result, catch_panics};
 pub use kernel::Kernel;
+pub use smalti_cpu::Error as CpuError;
 pub use smalti_gpu::{Error as GpuError, Options};
 pub use target::{Target, options_from_environment};
 pub use variant::{Stage, Times, Variant};

@@ -85,7 +85,8 @@ fn copy_of<'a>(copies: &'a [Copy], range: &Range<u64>) -> &'a Copy {
     copies.iter().find(holds).expect("the copies were merged from every allocation")
 }
 
-fn merge(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+/// Sorts ranges, and joins those that overlap.
+pub fn merge(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let mut ranges: Vec<_> = ranges.collect();
     ranges.sort_by_key(|range| range.start);
     ranges.dedup_by(|next, merged| {

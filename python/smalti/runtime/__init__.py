@@ -1,6 +1,7 @@
 """Kernels as Python objects, and their launches."""
 
 from ..errors import OutOfResources
+from . import errors as errors
 from .autotuner import Autotuner, Config, Heuristics, autotune, heuristics
 from .jit import JITFunction, KernelInterface
 

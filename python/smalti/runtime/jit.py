@@ -6,13 +6,15 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NoReturn, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from .. import _native
 from .._native import CompiledKernel
 from ..language import dtype
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _PYTHON_TYPES = {"int": "int32", "float": "fp32", "bool": "int1"}
 
@@ -135,6 +137,11 @@ class JITFunction(KernelInterface):
 
     def __repr__(self) -> str:
         return f"JITFunction({self.__module__}:{self.__qualname__})"
+
+
+def constexpr_function(fn: _Function) -> _Function:
+    """Marks a function for kernels to call at compile time. Any plain function can be, so it changes nothing."""
+    return fn
 
 
 @overload

@@ -31,7 +31,7 @@ pub struct Array<'py> {
     pub place: Place,
     pub read_only: bool,
     /// Keeps the memory alive.
-    owner: Bound<'py, PyAny>,
+    pub owner: Bound<'py, PyAny>,
     extent: Extent<'py>,
 }
 

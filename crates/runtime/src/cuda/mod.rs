@@ -57,6 +57,8 @@ pub struct Gpu {
     context: OnceLock<usize>,
 }
 
+static ALL: OnceLock<Result<Vec<Gpu>, String>> = OnceLock::new();
+
 impl Gpu {
     pub fn count() -> Result<u32> {
         Ok(Self::all()?.len() as u32)
@@ -69,7 +71,6 @@ impl Gpu {
     }
 
     fn all() -> Result<&'static [Self]> {
-        static ALL: OnceLock<Result<Vec<Gpu>, String>> = OnceLock::new();
         let all = ALL.get_or_init(|| Self::discover().map_err(|error| error.to_string()));
         all.as_deref().map_err(|reason| Error::Device(format!("no NVIDIA GPU can be used: {reason}")))
     }
@@ -177,6 +178,25 @@ impl Gpu {
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: a context is current.
         self.in_context(|| unsafe { call!(cuCtxSynchronize()) })
+    }
+
+    /// Waits for every GPU that has been used, and starts no other.
+    pub fn synchronize_all() -> Result<()> {
+        ALL.get()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|gpu| gpu.context.get().is_some())
+            .try_for_each(Self::synchronize)
+    }
+
+    /// Puts a copy in `stream`.
+    ///
+    /// # Safety
+    /// Both ends are this device's memory or pinned host memory, and the stream is one of its primary context.
+    pub(crate) unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.in_context(|| unsafe { call!(cuMemcpyAsync(to, from, bytes, stream.0 as sys::CUstream)) })
     }
 
     /// The address is a multiple of 256.
