@@ -6,10 +6,14 @@ use std::sync::Once;
 use smalti_fuzz::{Plan, check, generate};
 use smalti_runtime::Target;
 
-fn agree(seeds: Range<u64>, targets: &[Target], schedules: Option<usize>) {
+fn set_up() {
     static CACHE: Once = Once::new();
     // SAFETY: every test waits here before it does anything that reads the environment.
     CACHE.call_once(|| unsafe { std::env::set_var("SMALTI_CACHE_DIR", env!("CARGO_TARGET_TMPDIR")) });
+}
+
+fn agree(seeds: Range<u64>, targets: &[Target], schedules: Option<usize>) {
+    set_up();
     let plan = Plan { targets: targets.into(), schedules, ..Plan::default() };
     for seed in seeds {
         assert_eq!(check(&generate(seed), &plan), [], "see `cargo run -p smalti-fuzz -- --seeds {seed} --print`");
@@ -37,7 +41,11 @@ fn the_simulator_agrees_at_every_warp_and_stage_count() {
 }
 
 #[test]
-#[ignore = "needs a GPU"]
 fn the_gpu_agrees() {
-    agree(0..64, &[Target::Cuda(0)], Some(2));
+    set_up();
+    match Target::best() {
+        Ok(gpu @ Target::Cuda(_)) => agree(0..64, &[gpu], Some(2)),
+        // Not through `eprintln`, whose output a passing test hides.
+        _ => std::io::Write::write_all(&mut std::io::stderr(), b"the_gpu_agrees skipped: no GPU\n").unwrap(),
+    }
 }
