@@ -55,17 +55,21 @@ def gpu(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def plain(tmp_path_factory):
-    """The benchmark's kernels, with smalti imported under Triton's name."""
-    text = (ROOT / "benchmarks/plain.py").read_text()
+def load_benchmark(name, tmp_path_factory):
+    """A fresh copy of a file of the benchmarks' kernels, with smalti imported under Triton's name."""
+    text = (ROOT / f"benchmarks/{name}.py").read_text()
     text = text.replace("import triton\n", "import smalti as triton\n").replace("import triton.", "import smalti.")
-    path = tmp_path_factory.mktemp("plain") / "plain.py"
+    path = tmp_path_factory.mktemp(name) / f"{name}.py"
     path.write_text(text)
-    spec = importlib.util.spec_from_file_location("plain", path)
+    spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    return load_benchmark("plain", tmp_path_factory)
 
 
 @pytest.fixture

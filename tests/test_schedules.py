@@ -1,0 +1,227 @@
+"""The Hopper schedule that each spelling of a kernel gets, and that it still gives the right result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import load_benchmark, needs_gpu
+
+import smalti
+import smalti.language as tl
+
+FAST = {"specialized", "persistent", "in-flight", "tma-stores=1"}
+
+
+@pytest.fixture(params=["sim:sm_90", pytest.param("cuda", marks=needs_gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", request.param)
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="session")
+def spellings(tmp_path_factory):
+    return load_benchmark("spellings", tmp_path_factory)
+
+
+def small(*shape, device, dtype=torch.float16):
+    """Small whole numbers, so that every product and sum is exact."""
+    return torch.randint(-2, 3, shape).to(dtype).to(device)
+
+
+def product(a, b):
+    return a.float() @ b.float()
+
+
+def words(compiled):
+    return set(compiled.schedule.split())
+
+
+@pytest.mark.parametrize("shape", [(384, 256, 320), (200, 272, 80)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "loads"),
+    [
+        ("advancing", "tested-tma-loads=2"),
+        ("transposing", "tma-loads=2"),
+        ("block_pointer", "tma-loads=2"),
+        ("descriptor", "tma-loads=2"),
+    ],
+)
+def test_other_spellings_of_matmul(spellings, device, name, loads, shape):
+    m, n, k = shape
+    a, b, c = small(m, k, device=device), small(n, k, device=device).t(), small(m, n, device=device)
+    compiled = getattr(spellings, name)(a, b, c)
+    assert torch.equal(c.float(), product(a, b))
+    assert words(compiled) >= FAST | {loads} and not compiled.remarks
+
+
+@smalti.jit
+def batched_with_bias(a, b, bias, c, M, N, K, B: tl.constexpr):
+    a += tl.program_id(2) * M * K
+    b += tl.program_id(2).to(tl.int64) * K * N
+    m = tl.program_id(0) * B + tl.arange(0, B)[:, None]
+    n = tl.program_id(1) * B + tl.arange(0, B)[None, :]
+    total = tl.zeros((B, B), tl.float32)
+    for start in range(0, K, 64):
+        k = start + tl.arange(0, 64)
+        x = tl.load(a + m * K + k[None, :], mask=(m < M) & (k[None, :] < K))
+        total += tl.dot(x, tl.load(b + k[:, None] * N + n, mask=(k[:, None] < K) & (n < N)))
+    total = tl.maximum(total + tl.load(bias + n, mask=n < N), 0)
+    tl.store(c + (tl.program_id(2) * M + m) * N + n, total, mask=(m < M) & (n < N))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(130, 144, 96), (100, 72, 200)])
+def test_batch_offsets_bias_and_activation(device, m, n, k):
+    a, b, bias, c = (small(*shape, device=device) for shape in ((3, m, k), (3, k, n), (n,), (3, m, n)))
+    compiled = batched_with_bias[smalti.cdiv(m, 128), smalti.cdiv(n, 128), 3](a, b, bias, c, m, n, k, 128)
+    assert torch.equal(c.float(), (product(a, b) + bias).relu())
+    assert words(compiled) >= FAST | {"tma-loads=2"}
+
+
+@smalti.jit
+def ragged(a, rows, starts, b, c, K: tl.constexpr, N: tl.constexpr, GATHER: tl.constexpr, PAD: tl.constexpr):
+    first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    m = first + tl.arange(0, 64)
+    source = tl.load(rows + m, mask=m < end) if GATHER else m
+    n = tl.arange(0, N)
+    total = tl.zeros((64, N), tl.float32)
+    for start in range(0, K, 32):
+        k = start + tl.arange(0, 32)
+        x = tl.load(a + source[:, None] * K + k, mask=m[:, None] < end, other=PAD)
+        total += tl.dot(x, tl.load(b + (tl.program_id(0) * K + k[:, None]) * N + n))
+    tl.store(c + m[:, None] * N + n, total, mask=m[:, None] < end)
+
+
+@pytest.mark.parametrize(
+    ("gather", "pad", "loads"), [(False, 0, "tma-loads=2"), (False, 1, "tested-tma-loads=1"), (True, 0, "gathered-loads=1")]
+)
+def test_groups_whose_extents_are_loaded(device, gather, pad, loads):
+    starts = [0, 64, 64, 101, 102, 150]
+    a, b, c = small(150, 96, device=device), small(5, 96, 112, device=device), small(150, 112, device=device)
+    rows = (torch.randperm(150) if gather else torch.arange(150)).to(device)
+    compiled = ragged[(5,)](a, rows, torch.tensor(starts, dtype=torch.int32, device=device), b, c, 96, 112, gather, pad)
+    want = torch.cat([product(a[rows[starts[g] : starts[g + 1]]], b[g]) for g in range(5)])
+    assert torch.equal(c.float(), want)
+    assert words(compiled) >= FAST | {loads}
+
+
+@pytest.mark.parametrize(("bm", "bn", "warps"), [(192, 112, 12), (128, 160, 8), (256, 128, 8), (64, 512, 8), (16, 24, 4)])
+def test_tiles_of_any_size(plain, device, bm, bn, warps):
+    a, b, c = small(400, 192, device=device), small(528, 192, device=device).t(), small(400, 528, device=device)
+    compiled = plain.matmul(a, b, c, BM=bm, BN=bn)
+    assert torch.equal(c.float(), product(a, b))
+    assert words(compiled) >= {f"warps={warps}", "in-flight", "wgmma-dots=1"}
+
+
+def test_stages_shrink_to_fit(plain, device):
+    a, b = torch.ones(128, 1024, dtype=torch.float16, device=device), torch.ones(1024, 256, dtype=torch.float16, device=device)
+    c = torch.zeros(128, 256, dtype=torch.float16, device=device)
+    assert "stages=2" in words(plain.matmul(a, b, c, BM=128, BN=256, BK=128, num_stages=4))
+    assert (c == 1024).all()
+
+
+def test_a_missed_fast_path_is_explained_at_its_line(plain, device):
+    a, b, c = small(64, 76, device=device), small(76, 64, device=device), small(64, 64, device=device)
+    compiled = plain.matmul(a, b, c, BM=64, BN=64)
+    assert torch.equal(c.float(), product(a, b))
+    (remark,) = compiled.remarks
+    file, line, text = remark.split(":", 2)
+    assert text == " no TMA: the row stride is not a multiple of 16 bytes"
+    with open(file) as source:
+        assert "lhs = tl.load(" in source.readlines()[int(line) - 1]
+
+
+@smalti.jit
+def power(x, y, steps, B: tl.constexpr):
+    at = tl.arange(0, B)[:, None] * B + tl.arange(0, B)
+    for _ in range(steps):
+        tl.store(y + at, tl.dot(tl.load(x + at), tl.trans(tl.load(x + at))) % 3)
+
+
+def test_a_load_never_runs_ahead_of_a_store_that_may_alias_it(device):
+    x = small(64, 64, device=device)
+    once = want = product(x, x.t()).fmod(3)
+    apart = torch.empty_like(x)
+    assert "specialized" in words(power[(1,)](x, apart, 3, 64))
+    assert torch.equal(apart.float(), once)
+    for _ in range(2):
+        want = product(want, want.t()).fmod(3)
+    compiled = power[(1,)](x, x, 3, 64)
+    assert torch.equal(x.float(), want)
+    assert "specialized" not in words(compiled) and "may change what it reads" in compiled.remarks[0]
+
+
+@smalti.jit
+def ticketed(a, b, c, counter, tickets, B: tl.constexpr):
+    at = tl.arange(0, B)[:, None] * B + tl.arange(0, B)
+    tl.store(c + tl.program_id(0) * B * B + at, tl.dot(tl.load(a + at), tl.load(b + at)))
+    tl.store(tickets + tl.program_id(0), tl.atomic_add(counter, 1))
+
+
+def test_programs_that_may_wait_on_one_another_keep_their_grid(device):
+    a, b, c = small(64, 64, device=device), small(64, 64, device=device), small(9, 64, 64, device=device)
+    counter, tickets = (torch.zeros(n, dtype=torch.int32, device=device) for n in (1, 9))
+    compiled = ticketed[(9,)](a, b, c, counter, tickets, 64)
+    assert torch.equal(c.float(), product(a, b).expand(9, -1, -1)) and sorted(tickets.tolist()) == list(range(9))
+    assert "specialized" in words(compiled) and "persistent" not in words(compiled)
+
+
+def run_scaled_matmul(plain, device, **options):
+    a, b = (small(rows, 384, device=device, dtype=torch.float8_e4m3fn) for rows in (528, 256))
+    a_scale, b_scale = small(3, 528, device=device, dtype=torch.float32).t(), small(2, 3, device=device, dtype=torch.float32)
+    c = torch.empty(528, 256, device=device)
+    compiled = plain.scaled_matmul(a, a_scale, b, b_scale, c, BM=256, **options)
+    lhs = a.float() * a_scale.repeat_interleave(128, 1)
+    assert torch.equal(c, lhs @ (b.float() * b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)).t())
+    return compiled
+
+
+def run_attention(plain, device, causal=True, **options):
+    q, k, v, out = (torch.randn(1, 2, 640, 64).to(torch.float16).to(device) for _ in range(4))
+    compiled = plain.attention(q, k, v, out, causal, BN=128, **options)
+    want = F.scaled_dot_product_attention(*(x.cpu().double() for x in (q, k, v)), is_causal=causal)
+    assert (out.cpu() - want).abs().max() < 2e-3
+    return compiled
+
+
+def run_matmul(plain, device, **options):
+    a, b, c = small(300, 200, device=device), small(200, 264, device=device), small(300, 264, device=device)
+    compiled = plain.matmul(a, b, c, **options)
+    assert torch.equal(c.float(), product(a, b))
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("switch", "run", "lost"),
+    [
+        ("tensor-cores", run_matmul, "wgmma-dots=1"),
+        ("warp-specialization", run_matmul, "specialized"),
+        ("warp-specialization", run_attention, "specialized"),
+        ("tma", run_matmul, "tma-loads=2"),
+        ("in-flight", run_matmul, "in-flight"),
+        ("persistence", run_matmul, "persistent"),
+        ("persistence", run_attention, "balanced"),
+        ("tma-store", run_matmul, "tma-stores=1"),
+        ("riders", run_scaled_matmul, "tma-loads=3"),
+        ("passes", run_scaled_matmul, "passes"),
+        ("skew", run_attention, "skewed"),
+        ("ping-pong", run_attention, "ping-pong"),
+    ],
+)
+def test_each_transformation_applies_and_can_be_switched_off(tmp_path_factory, device, monkeypatch, switch, run, lost):
+    assert lost in words(run(load_benchmark("plain", tmp_path_factory), device))
+    monkeypatch.setenv("SMALTI_DISABLE", switch)
+    assert lost not in words(run(load_benchmark("plain", tmp_path_factory), device))
+
+
+@pytest.mark.parametrize(
+    ("switch", "run", "text"),
+    [("descriptor-prefetch", run_matmul, "prefetch.tensormap"), ("late-scale", run_attention, "mul.f32")],
+)
+def test_switches_that_only_show_in_the_code(tmp_path_factory, device, monkeypatch, switch, run, text):
+    before = run(load_benchmark("plain", tmp_path_factory), device).asm["ptx"]
+    monkeypatch.setenv("SMALTI_DISABLE", switch)
+    assert run(load_benchmark("plain", tmp_path_factory), device).asm["ptx"].count(text) < before.count(text)
+
+
+def test_dependent_launch_waits_for_the_kernel_before(plain, device):
+    for _ in range(3):
+        assert "griddepcontrol.wait" in run_matmul(plain, device, launch_pdl=True).asm["ptx"]
