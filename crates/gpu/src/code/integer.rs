@@ -206,6 +206,12 @@ impl Code {
         self.int(Add, Scalar::I64, pointer, bytes)
     }
 
+    /// A sum or a product of I64, with the operands that change least combined first, where they can be hoisted.
+    pub fn combine(&mut self, op: BinaryOp, mut operands: Vec<Operand>) -> Operand {
+        operands.sort_by_key(|&operand| self.depth(operand));
+        operands.into_iter().fold(Imm((op == Mul).into()), |all, one| self.int(op, Scalar::I64, all, one))
+    }
+
     pub fn add(&mut self, a: Operand, b: Operand) -> Operand {
         self.int(Add, Scalar::I32, a, b)
     }

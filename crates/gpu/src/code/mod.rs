@@ -6,6 +6,7 @@
 
 mod arithmetic;
 mod barriers;
+mod hoist;
 mod integer;
 mod packing;
 mod sweep;
@@ -52,6 +53,8 @@ type Inputs = SmallVec<[Operand; 3]>;
 struct Register {
     class: RegClass,
     scope: usize,
+    /// How deeply nested the scope is in which its value last changes.
+    depth: usize,
     /// The bits that may be set.
     ones: u64,
     /// The pure instruction that defines it, and which of its outputs it is.
@@ -80,7 +83,7 @@ impl Code {
             RegClass::B32 => 0xffff_ffff,
             RegClass::B64 => u64::MAX,
         };
-        self.registers.push(Register { class, scope: self.scope(), ones, definition: None });
+        self.registers.push(Register { class, scope: self.scope(), depth: self.stack.len(), ones, definition: None });
         Reg(self.registers.len() as u32 - 1)
     }
 
@@ -138,8 +141,10 @@ impl Code {
             return known;
         }
         let outputs: SmallVec<[Reg; 2]> = (0..count).map(|_| self.variable(class)).collect();
+        let depth = inputs.iter().map(|&input| self.depth(input)).max().unwrap_or(0);
         for (position, output) in outputs.iter().enumerate() {
-            self.registers[output.0 as usize].definition = Some((op, key.1.clone(), position));
+            let register = &mut self.registers[output.0 as usize];
+            (register.definition, register.depth) = (Some((op, key.1.clone(), position)), depth);
         }
         self.emit(TRUE, op, &outputs, inputs);
         self.computed.insert(key, outputs[0]);
@@ -162,6 +167,13 @@ impl Code {
     fn definition(&self, operand: Operand) -> Option<(Op, &[Operand])> {
         let Operand::Reg(reg) = operand else { return None };
         self.register(reg).definition.as_ref().map(|(op, inputs, _)| (*op, inputs.as_slice()))
+    }
+
+    fn depth(&self, operand: Operand) -> usize {
+        match operand {
+            Operand::Reg(reg) => self.register(reg).depth,
+            Operand::Imm(_) => 0,
+        }
     }
 
     /// The bits of `operand` that may be set.

@@ -72,7 +72,7 @@ impl Lower<'_> {
         let lagging = self.lagging_slots(body);
 
         self.code.open();
-        let index = Operand::Reg(counter);
+        let index = Operand::Reg(self.code.copy(RegClass::of(ty), Operand::Reg(counter)));
         self.bound[params[0]] = Some([index].into());
         self.bind_carried(&carried, &params[1..]);
         self.block(body);

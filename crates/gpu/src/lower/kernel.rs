@@ -60,6 +60,7 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
             lower.warp = if gathers { lower.warp } else { imm(0) };
             lower.programs(slots);
         });
+        code.hoist_invariants();
         if plan.ring_loads().any(|load| load.may_gather()) {
             code.effect(simt::Op::CopyAsyncWaitAll, &[]);
         }

@@ -39,7 +39,8 @@ impl Lower<'_> {
 
     fn window_start(&mut self, window: &Window, element_bytes: u32) -> Operand {
         let start = match window {
-            Window::Fixed { start } => {
+            Window::Fixed { start, may_be_negative: false } => self.evaluate(start),
+            Window::Fixed { start, may_be_negative: true } => {
                 let start = self.evaluate(start);
                 self.code.int(SMax, I64, start, Operand::Imm(-FAR as u64))
             }
@@ -61,15 +62,18 @@ impl Lower<'_> {
         let element_bytes = self.plan.maps[transfer.map].element_bytes;
         let base = self.scalar(self.func[self.func.body].params[transfer.base]);
         let base = self.code.int(And, I64, base, Operand::Imm(!15));
-        let origin = self.evaluate(&transfer.origin);
-        let mut offset = self.code.int(Sub, I64, origin, base);
+        let mut offset = self.terms(&transfer.origin);
+        offset.push(self.code.int(Sub, I64, imm(0), base));
         let mut starts = Vec::new();
         for (window, stride) in &transfer.windows {
-            let (start, stride) = (self.window_start(window, element_bytes), self.evaluate(stride));
-            let skipped = self.code.int(Mul, I64, start, stride);
-            offset = self.code.int(Sub, I64, offset, skipped);
+            let start = self.window_start(window, element_bytes);
+            if matches!(window, Window::Sliding { .. }) {
+                let backward = self.evaluate(&-stride.clone());
+                offset.push(self.code.int(Mul, I64, start, backward));
+            }
             starts.push(self.code.narrow(start));
         }
+        let offset = self.code.combine(Add, offset);
         let mut is_valid = self.none_negative(&transfer.tests);
         if transfer.may_be_unaligned {
             let (start, low) = (self.code.scale_add(starts[0], element_bytes, imm(0)), self.code.narrow(offset));

@@ -1,7 +1,7 @@
 //! Finds the registers that hold a value, in whatever layout its user wants.
 
 use smalti_ir::{BinaryOp, Def, Op, Scalar, Value};
-use smalti_opt::poly::{Atom, Poly};
+use smalti_opt::poly::{Atom, Monomial, Poly};
 use smalti_simt::{Operand, Space};
 
 use super::{Coords, Lower, Regs, Role};
@@ -125,17 +125,22 @@ impl Lower<'_> {
 
     /// A uniform polynomial, as an I64.
     pub(super) fn evaluate(&mut self, poly: &Poly) -> Operand {
-        poly.terms().fold(imm(0), |sum, (monomial, coefficient)| {
-            let term = monomial.iter().fold(imm(1), |product, atom| {
+        let terms = self.terms(poly);
+        self.code.combine(BinaryOp::Add, terms)
+    }
+
+    pub(super) fn terms(&mut self, poly: &Poly) -> Vec<Operand> {
+        let term = |(monomial, coefficient): (&Monomial, i64)| {
+            let mut factors = vec![Operand::Imm(coefficient as u64)];
+            for atom in monomial {
                 let &Atom::First(value) = atom else { unreachable!("the polynomial is uniform") };
                 let (elem, factor) = (self.func.ty(value).elem, self.first_element(value));
                 let factor = self.code.extend(elem != Scalar::I1, elem, factor);
-                let factor = if elem.bits() < 64 { self.code.widen(true, factor) } else { factor };
-                self.code.int(BinaryOp::Mul, Scalar::I64, product, factor)
-            });
-            let term = self.code.int(BinaryOp::Mul, Scalar::I64, term, Operand::Imm(coefficient.unsigned_abs()));
-            self.code.int(if coefficient < 0 { BinaryOp::Sub } else { BinaryOp::Add }, Scalar::I64, sum, term)
-        })
+                factors.push(if elem.bits() < 64 { self.code.widen(true, factor) } else { factor });
+            }
+            self.code.combine(BinaryOp::Mul, factors)
+        };
+        poly.terms().map(term).collect()
     }
 
     /// The sum over this thread's digits of each one's value times its weight.

@@ -81,9 +81,9 @@ impl Lower<'_> {
         };
         let others: Vec<_> = tail.iter().map(&mut others).collect();
         let (per_slab, mut flight) = (mma.columns as usize / 2, Some(flight));
+        let part: Vec<Reg> = (0..per_slab).map(|_| self.code.variable(RegClass::B32)).collect();
         let mut results = Vec::new();
         for slab in 0..mma.slabs {
-            let part: Vec<Reg> = (0..per_slab).map(|_| self.code.variable(RegClass::B32)).collect();
             self.issue(dot, &inputs, slab..slab + 1, &part, true);
             match flight.take_if(|_| slab + 1 == mma.slabs) {
                 Some(last) => {
@@ -94,7 +94,9 @@ impl Lower<'_> {
                 }
                 None => self.await_groups(0),
             }
-            for partial in part {
+            // In a scope of their own, because the next pass overwrites what they read.
+            self.code.open();
+            for &partial in &part {
                 let number = results.len();
                 results.push(tail.iter().zip(&others).fold(Operand::Reg(partial), |chained, (&inst, others)| {
                     self.apply(
@@ -103,6 +105,7 @@ impl Lower<'_> {
                     )
                 }));
             }
+            self.code.close_if(TRUE);
         }
         self.bound[chain[chain.len() - 1]] = Some(results.into());
     }

@@ -22,8 +22,8 @@ pub enum Window {
     /// The window is `size` long, plus the low bits of `excess` that keep the start aligned. The copy starts as far
     /// in as the least of `below` falls short of that.
     Sliding { size: u32, excess: Poly, below: Vec<Poly> },
-    /// The window is the user's whole axis, masked on both sides. The copy starts here, perhaps outside.
-    Fixed { start: Poly },
+    /// The window is the user's whole axis, whose length the host knows. The copy starts here, perhaps outside.
+    Fixed { start: Poly, may_be_negative: bool },
 }
 
 #[derive(Clone, Debug)]
@@ -31,6 +31,7 @@ pub struct Transfer {
     /// The index of its map among the kernel's, and of the argument that the map's base is taken from.
     pub map: usize,
     pub base: usize,
+    /// The address of the tile's first element, or of the axis's along a fixed window.
     pub origin: Poly,
     /// The contiguous axis and then the other, if any, each with its stride in bytes.
     pub windows: Vec<(Window, Poly)>,
@@ -101,6 +102,9 @@ impl Planner<'_, '_> {
             let bytes = (axis == panels.inner).then_some(panels.elem.bytes());
             let (window, extent, aligned) = self.window(&view.axes[axis], shape[axis], bytes, is_load, &mut view.tests);
             let stride = bytes.map_or_else(|| view.axes[axis].stride.clone(), |bytes| Poly::constant(bytes.into()));
+            if let Window::Fixed { start, .. } = &window {
+                view.origin = view.origin - start.clone() * stride.clone();
+            }
             windows.push((window, stride));
             extents.push(extent);
             is_aligned &= aligned;
@@ -161,9 +165,22 @@ impl Planner<'_, '_> {
             && let Some(extent) = host_poly(self.func, &(below.clone() - from.clone()))
             && self.oracle.ask(Guard::Within(extent.clone(), 1..FAR))
         {
-            return (Window::Fixed { start: -from.clone() }, extent, aligned(self, from));
+            return (Window::Fixed { start: -from.clone(), may_be_negative: true }, extent, aligned(self, from));
         }
         tests.extend(axis.from.iter().map(|from| -from.clone()));
+        // Along a loop, a fixed window leaves only one coordinate to change.
+        if let [below] = axis.below.as_slice() {
+            let length = below.filter(|monomial| self.is_host(monomial));
+            let start = length.clone() - below.clone();
+            if let Some(extent) = host_poly(self.func, &length)
+                && self.is_non_negative(&start)
+                && self.oracle.ask(Guard::Within(extent.clone(), 1..FAR))
+                && aligned(self, &start)
+                && (is_load || aligned(self, &length))
+            {
+                return (Window::Fixed { start, may_be_negative: false }, extent, true);
+            }
+        }
         let (mut excess, mut extent) = (Poly::default(), HostExpr::Const(size.into()));
         // TMA stores write whole chunks of 16 bytes, so their rows may not end inside one.
         if let ([below], Some(bytes), true) = (axis.below.as_slice(), element_bytes, is_load) {
@@ -209,7 +226,7 @@ impl Planner<'_, '_> {
 
     fn is_non_negative(&self, poly: &Poly) -> bool {
         let counts = |atom: &Atom| match atom {
-            Atom::First(value) => self.func.producer(*value).is_some_and(|inst| matches!(inst.op, Op::ProgramId(_))),
+            Atom::First(value) => self.facts.is_non_negative(*value),
             Atom::Axis(_) => true,
         };
         poly.terms().all(|(monomial, coefficient)| coefficient > 0 && monomial.iter().all(counts))
