@@ -200,6 +200,7 @@ def run_matmul(plain, device, **options):
         ("persistence", run_matmul, "persistent"),
         ("persistence", run_attention, "balanced"),
         ("tma-store", run_matmul, "tma-stores=1"),
+        ("storers", run_matmul, "storers"),
         ("riders", run_scaled_matmul, "tma-loads=3"),
         ("passes", run_scaled_matmul, "passes"),
         ("skew", run_attention, "skewed"),

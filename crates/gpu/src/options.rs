@@ -54,6 +54,7 @@ pub(crate) enum Feature {
     InFlight,
     Persistence,
     TmaStore,
+    Storers,
     DescriptorPrefetch,
     Riders,
     Passes,
@@ -62,13 +63,14 @@ pub(crate) enum Feature {
     LateScale,
 }
 
-const NAMES: [(&str, Feature); 12] = [
+const NAMES: [(&str, Feature); 13] = [
     ("tensor-cores", Feature::TensorCores),
     ("warp-specialization", Feature::WarpSpecialization),
     ("tma", Feature::Tma),
     ("in-flight", Feature::InFlight),
     ("persistence", Feature::Persistence),
     ("tma-store", Feature::TmaStore),
+    ("storers", Feature::Storers),
     ("descriptor-prefetch", Feature::DescriptorPrefetch),
     ("riders", Feature::Riders),
     ("passes", Feature::Passes),

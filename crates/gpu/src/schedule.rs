@@ -49,6 +49,8 @@ pub struct Schedule {
     pub tested_tma_loads: usize,
     pub gathered_loads: usize,
     pub tma_stores: usize,
+    /// Spare warps start the TMA stores.
+    pub storers: bool,
     /// A loop leaves its WGMMAs running into the next trip.
     pub in_flight: bool,
     /// A tall dot goes slab by slab over one scratch accumulator.
@@ -74,6 +76,7 @@ impl Schedule {
             tested_tma_loads: loads(Some(false)),
             gathered_loads: loads(None),
             tma_stores: plan.stores.len(),
+            storers: plan.has_storers,
             passes: !plan.passes.is_empty(),
             ..Self::default()
         }
@@ -97,6 +100,7 @@ impl fmt::Display for Schedule {
             ("persistent", self.persistent),
             ("balanced", self.balanced),
             ("two-blocks", self.resident_blocks == 2),
+            ("storers", self.storers),
             ("in-flight", self.in_flight),
             ("passes", self.passes),
             ("skewed", self.skewed),

@@ -154,8 +154,8 @@ impl<'a> Structure<'a> {
         is_control_flow(&self.func[inst].op).then_some((inst, index))
     }
 
-    /// Everything that `roots` need in order to run. The operands of an instruction that `is_given` do not count.
-    pub fn slice(&self, roots: impl IntoIterator<Item = Inst>, is_given: impl Fn(Inst) -> bool) -> Slice {
+    /// Everything that `roots` need in order to run. Of a load or store, only the operands that `wanted` gives count.
+    pub fn slice(&self, roots: impl IntoIterator<Item = Inst>, wanted: impl Fn(Inst) -> Range<usize>) -> Slice {
         let func = self.func;
         let mut slice = Slice { insts: EntitySet::new(), values: EntitySet::new() };
         let (mut insts, mut values): (Vec<Inst>, Vec<Value>) = (roots.into_iter().collect(), Vec::new());
@@ -173,7 +173,7 @@ impl<'a> Structure<'a> {
                     let data = &func[inst];
                     insts.extend(self.owner(self.block_of(inst)));
                     match data.op {
-                        _ if is_given(inst) => {}
+                        Op::Load(_) | Op::Store(_) => values.extend(&data.args[wanted(inst)]),
                         Op::For => values.extend(&data.args[..3]),
                         Op::While => values.extend(&func[data.regions[0]].yields),
                         Op::Reduce { .. } | Op::Scan { .. } => {

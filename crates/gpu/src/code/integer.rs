@@ -73,6 +73,12 @@ impl Code {
             (URem, Imm(divisor)) if divisor.is_power_of_two() => return self.int(And, ty, a, Imm(divisor - 1)),
             (URem, Imm(divisor)) if self.ones(a) < divisor => return a,
             (UDiv, Imm(divisor)) if self.ones(a) < divisor => return Imm(0),
+            // The hardware has no divider, so the remainder borrows the long sequence of the quotient beside it.
+            (SRem | URem, Operand::Reg(_)) => {
+                let quotient = self.int(if op == SRem { SDiv } else { UDiv }, ty, a, b);
+                let whole = self.int(Mul, ty, quotient, b);
+                return self.int(Sub, ty, a, whole);
+            }
             (AShr, _) if self.is_non_negative(ty, a) => return self.int(LShr, ty, a, b),
             (And | LShr, Imm(constant)) => match self.split_bits(a) {
                 _ if op.apply(ty, self.ones(a), constant) == 0 => return Imm(0),

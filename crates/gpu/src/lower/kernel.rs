@@ -14,6 +14,7 @@ use crate::code::{Code, FALSE, TRUE, imm};
 use crate::launch::Persistence;
 use crate::options::Feature;
 use crate::plan::alias::roots_may_alias;
+use crate::plan::channels::RingLoad;
 use crate::plan::mma::GROUP_THREADS;
 use crate::{Chip, Options};
 
@@ -45,7 +46,7 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
 
     run(&mut code, Role::Consumer, &|lower| lower.set_up(options, warp, threads));
     if plan.is_specialised() {
-        let gathers = plan.ring_loads().any(|load| load.may_gather() && !load.is_scalar());
+        let gathers = plan.ring_loads().any(RingLoad::needs_warpgroup);
         let budget = register_budget(plan.groups(), memory.resident_blocks, gathers);
         let is_consumer = code.is_below(warp, team.warps);
         code.open();
@@ -65,6 +66,13 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
             code.effect(simt::Op::CopyAsyncWaitAll, &[]);
         }
         code.close_if(works);
+        if plan.has_storers {
+            let number = code.int(BinaryOp::Sub, Scalar::I32, warp, imm(team.warps + 1));
+            let stores = code.is_below(number, plan.groups());
+            code.open();
+            run(&mut code, Role::Storer, &|lower| lower.programs(slots));
+            code.close_if(stores);
+        }
         let producer = code.close();
         code.branch(is_consumer, consumer, Some(producer));
     } else {
@@ -118,16 +126,30 @@ impl<'a> Lower<'a> {
         let Context { structure, plan, memory, turns } = context;
         let func = structure.func;
         let is_in_ring = |inst| plan.ring_loads().any(|load| load.inst == inst);
+        let is_delegated = |inst| plan.has_storers && plan.stores.contains_key(&inst);
         let is_root = |&inst: &smalti_ir::Inst| match func[inst].op {
-            Op::Load(hints) => is_in_ring(inst) || hints.volatile && role == Role::Consumer,
+            Op::Load(hints) => is_in_ring(inst) && role != Role::Storer || hints.volatile && role == Role::Consumer,
+            Op::Store(_) if role == Role::Storer => is_delegated(inst),
             Op::AwaitPriorGrid => true,
             Op::Store(_) | Op::Atomic { .. } | Op::StartNextGrid => role == Role::Consumer,
             _ => false,
         };
         let roots = structure.insts.iter().copied().filter(is_root);
-        let slice = structure.slice(roots, |inst| role == Role::Consumer && is_in_ring(inst));
+        let slice = structure.slice(roots, |inst| match role {
+            Role::Consumer if is_in_ring(inst) => 0..0,
+            Role::Consumer if is_delegated(inst) => 2..3,
+            Role::Storer if is_delegated(inst) => 0..2,
+            _ => 0..3,
+        });
         let threads = if role == Role::Consumer { plan.team.threads().next_power_of_two() } else { GROUP_THREADS };
         Self {
+            // A fresh mbarrier lets a wait on parity 1 through, so whoever fills an area first finds it empty.
+            staging_parity: code.copy(RegClass::B32, imm(u32::from(role == Role::Consumer))),
+            base: {
+                let b = code.pure(simt::Op::Special(Special::SharedBase), &[], RegClass::B32);
+                let b = code.shuffle(ShuffleMode::Index, Scalar::I32, b, imm(0));
+                code.within(b, 0x3fc00)
+            },
             thread: code.remainder(thread, threads),
             warp: code.remainder(warp, threads / plan.team.lanes),
             program_id: [0, 1, 2].map(|axis| special(code, Special::BlockId(axis))),
@@ -163,12 +185,16 @@ impl<'a> Lower<'a> {
                 let map = self.tensor_map(map);
                 self.code.emit(elected, simt::Op::PrefetchTensorMap, &[], &[map]);
             }
-            for ring in &self.memory.rings {
-                for number in 0..2 * ring.stages {
-                    let arrivals = if number < ring.stages { 1 } else { self.plan.team.warps };
-                    let address = self.shared(ring.barriers + 8 * number);
-                    self.code.emit(elected, simt::Op::MbarrierInit, &[], &[address, imm(arrivals)]);
-                }
+            let (memory, team) = (self.memory, self.plan.team);
+            let slots = memory.rings.iter().flat_map(|ring| {
+                (0..2 * ring.stages).map(move |n| (ring.barriers + 8 * n, if n < ring.stages { 1 } else { team.warps }))
+            });
+            let areas = (0..2 * self.plan.groups()).filter(|_| self.plan.has_storers);
+            let areas =
+                areas.map(|n| (memory.staging_barriers + 8 * n, [GROUP_THREADS / team.lanes, 1][n as usize % 2]));
+            for (offset, arrivals) in slots.chain(areas).collect::<Vec<_>>() {
+                let address = self.shared(offset);
+                self.code.emit(elected, simt::Op::MbarrierInit, &[], &[address, imm(arrivals)]);
             }
             self.code.effect(simt::Op::FenceMbarrierInit, &[]);
             self.code.close_if(is_first_warp);
@@ -193,7 +219,7 @@ impl<'a> Lower<'a> {
         self.code.open();
         self.take_turn();
         self.code.close_if(is_first);
-        if !self.plan.stores.is_empty() {
+        if !self.plan.stores.is_empty() && !self.plan.has_storers {
             self.code.effect(simt::Op::BulkWait { pending: 0, reads_only: true }, &[]);
         }
     }
@@ -209,7 +235,6 @@ impl<'a> Lower<'a> {
             let value = narrow.map_or(word, |int| self.code.truncate(int, word));
             self.bound[param] = Some([self.code.within(value, !(u64::from(func.params[index].divisor) - 1))].into());
         }
-        // A fresh mbarrier lets a wait on parity 1 through, so the producer finds every slot empty.
         let parity = imm(u32::from(self.role == Role::Producer));
         let mut cursor =
             |_| Cursor { stage: self.code.copy(RegClass::B32, imm(0)), parity: self.code.copy(RegClass::B32, parity) };

@@ -1,11 +1,12 @@
 //! Carries out a plan: tile IR to thread IR.
 //!
-//! A specialised kernel is lowered twice, once for each role, and each time only the slice that the role needs.
+//! A specialised kernel is lowered once for each role, and each time only the slice that the role needs.
 
 mod access;
 mod control;
 mod convert;
 mod dot;
+mod epilogue;
 mod kernel;
 mod producer;
 mod reduce;
@@ -22,7 +23,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use smalti_ir::{Block, Func, Inst, Op, Value};
-use smalti_simt::{self as simt, Operand, RegClass, SourceLine};
+use smalti_simt::{self as simt, Operand, Reg, RegClass, SourceLine};
 
 pub use self::kernel::{Lowered, lower};
 use self::rings::{Cursor, Slot};
@@ -33,7 +34,7 @@ use crate::layout::Layout;
 use crate::plan::Plan;
 use crate::plan::memory::Memory;
 use crate::rewrite::Turn;
-use crate::structure::{Slice, Structure};
+use crate::structure::{Slice, Structure, is_control_flow};
 
 /// One operand for each register of a layout, or a scalar's one.
 type Regs = Rc<[Operand]>;
@@ -55,9 +56,11 @@ enum Role {
     Consumer,
     /// Holds only scalars, and fills the rings.
     Producer,
+    /// Holds only scalars, and starts one warpgroup's TMA stores.
+    Storer,
 }
 
-/// What is the same for both roles.
+/// What is the same for all roles.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub structure: &'a Structure<'a>,
@@ -82,6 +85,7 @@ struct Lower<'a> {
     thread: Operand,
     /// This warp's number within its role, in a form that the assembler knows to be uniform.
     warp: Operand,
+    base: Operand,
     program_id: [Operand; 3],
     num_programs: [Operand; 3],
     /// The scalars, and the placed tiles in their own layouts.
@@ -92,6 +96,7 @@ struct Lower<'a> {
     in_ring: FxHashMap<Value, (usize, Operand)>,
     staged: FxHashMap<(Inst, usize), Resident>,
     cursors: Vec<Cursor>,
+    staging_parity: Reg,
     /// By channel: the slot that is held.
     slots: Vec<Option<Slot>>,
     /// The groups of WGMMAs that were committed and not yet waited for, oldest first.
@@ -107,7 +112,7 @@ impl Lower<'_> {
             self.code.source = SourceLine { file: loc.file, line: loc.line };
             match (self.role, in_passes(inst)) {
                 _ if !self.slice.insts.contains(inst) => {}
-                (Role::Producer, _) => self.produce(inst),
+                (Role::Producer | Role::Storer, _) => self.assist(inst),
                 (Role::Consumer, None) => {
                     self.inst(inst);
                     self.release_after(inst);
@@ -115,6 +120,21 @@ impl Lower<'_> {
                 (Role::Consumer, Some((&dot, tail))) if tail.last() == Some(&inst) => self.wgmma_in_passes(dot, tail),
                 (Role::Consumer, Some(_)) => {}
             }
+        }
+    }
+
+    /// An instruction, for a role that holds no tiles.
+    fn assist(&mut self, inst: Inst) {
+        let data = &self.func[inst];
+        let is_scalar = |&result| self.func.ty(result).is_scalar() && self.slice.values.contains(result);
+        match data.op {
+            Op::Store(_) => self.copy_staged(inst),
+            Op::Load(hints) if data.results.iter().all(is_scalar) => self.load(inst, hints),
+            ref op if is_control_flow(op) || data.results.iter().all(is_scalar) => self.inst(inst),
+            _ => {}
+        }
+        if self.role == Role::Producer {
+            self.put_after(inst);
         }
     }
 
@@ -169,6 +189,7 @@ impl Lower<'_> {
 
     fn shared(&mut self, offset: u32) -> Operand {
         let base = self.code.pure(simt::Op::Special(simt::Special::SharedBase), &[], RegClass::B32);
+        let base = if crate::exp("base") { self.base } else { base };
         self.code.add(base, crate::code::imm(offset))
     }
 

@@ -1,6 +1,6 @@
 //! The producer's side of the rings: one thread starts TMA copies, and the whole warpgroup gathers what TMA cannot.
 
-use smalti_ir::{BinaryOp, Inst, Op, Scalar};
+use smalti_ir::{BinaryOp, Inst, Scalar};
 use smalti_simt::{self as simt, Operand, RegClass, Space};
 
 use super::rings::Slot;
@@ -9,20 +9,12 @@ use super::{Coords, Lower, barrier};
 use crate::code::{FALSE, TRUE, imm, plain};
 use crate::plan::channels::RingLoad;
 use crate::plan::mma::GROUP_THREADS;
-use crate::structure::is_control_flow;
 
 /// The copies that a thread has under way before it waits for any.
 const GATHER_BATCH: u32 = 4;
 
 impl Lower<'_> {
-    pub(super) fn produce(&mut self, inst: Inst) {
-        let data = &self.func[inst];
-        let is_scalar = |&result| self.func.ty(result).is_scalar() && self.slice.values.contains(result);
-        match data.op {
-            Op::Load(hints) if data.results.iter().all(is_scalar) => self.load(inst, hints),
-            ref op if is_control_flow(op) || data.results.iter().all(is_scalar) => self.inst(inst),
-            _ => {}
-        }
+    pub(super) fn put_after(&mut self, inst: Inst) {
         for channel in (0..self.plan.channels.len()).filter(|&channel| self.plan.channels[channel].put_after == inst) {
             self.put(channel);
         }

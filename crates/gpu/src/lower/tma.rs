@@ -1,15 +1,12 @@
-//! The coordinates of TMA copies, and the epilogue that stores accumulators with one.
+//! The coordinates of TMA copies.
 
-use smalti_ir::{BinaryOp, CompareOp, Inst, MemoryHints, Scalar};
+use smalti_ir::{BinaryOp, CompareOp, Scalar};
 use smalti_opt::poly::Poly;
-use smalti_simt::{self as simt, Operand, RegClass, Space};
+use smalti_simt::{self as simt, Operand, RegClass};
 
-use super::{Lower, barrier};
-use crate::code::{TRUE, imm, plain};
+use super::Lower;
+use crate::code::{TRUE, imm};
 use crate::launch::OFFSET_BITS;
-use crate::panels::Panels;
-use crate::plan::memory::STAGING_CHUNK_BYTES;
-use crate::plan::mma::{GROUP_THREADS, SLAB_ROWS};
 use crate::plan::tma::{FAR, Transfer, Window};
 use BinaryOp::*;
 use Scalar::I64;
@@ -96,86 +93,5 @@ impl Lower<'_> {
     pub(super) fn box_operands(&mut self, placement: &Placement, row: Operand, column: Operand) -> Vec<Operand> {
         let starts = placement.starts.iter().zip([column, row]).map(|(&start, by)| self.code.add(start, by));
         std::iter::once(placement.map).chain(starts).chain(placement.offset).collect()
-    }
-
-    /// Each warpgroup writes its part to its own staging area, and one of its threads starts the copies. Nothing
-    /// waits for them until the area is needed again, so they overlap the next program.
-    pub(super) fn tma_store(&mut self, inst: Inst) {
-        let store = &self.plan.stores[&inst];
-        let (mma, chunk) = (&store.mma, &store.chunk);
-        let regs = self.registers(self.func[inst].args[2], &mma.layout);
-        let placement = self.place(&store.transfer);
-        let group = self.group();
-        let warp_in_group = self.code.remainder(self.warp, GROUP_THREADS / self.plan.team.lanes);
-        let (is_first_warp, elected) = (self.code.equals(warp_in_group, 0), self.elected());
-        let leads = self.code.both(is_first_warp, elected);
-        let is_distinct = if mma.layout.has_copies() { self.code.equals(group, 0) } else { TRUE };
-        let copies = self.code.both(leads, is_distinct);
-        let meeting = [self.code.add(group, imm(barrier::GROUP)), imm(GROUP_THREADS)];
-        let area = self.shared(self.memory.staging);
-        let area = self.code.scale_add(group, self.memory.staging_chunks * STAGING_CHUNK_BYTES, area);
-        let [top, left] = self.group_origin(mma);
-
-        // The next trip of a loop may store to the same place, and copies land in any order.
-        if self.structure.loops_around(inst).next().is_some() {
-            self.code.emit(leads, simt::Op::BulkWait { pending: 0, reads_only: false }, &[], &[]);
-        }
-        self.touch_global(inst);
-        self.code.open();
-        let chunks: Vec<(u32, &[Operand])> = (0..).zip(regs.chunks(chunk.columns as usize / 2)).collect();
-        let chunks_in_slab = mma.columns / chunk.columns;
-        for round in chunks.chunks(self.memory.staging_chunks as usize) {
-            let places: Vec<Operand> =
-                (0..round.len() as u32).map(|n| self.code.add(area, imm(n * STAGING_CHUNK_BYTES))).collect();
-            self.code.emit(leads, simt::Op::BulkWait { pending: 0, reads_only: true }, &[], &[]);
-            self.code.effect(simt::Op::BarrierSync, &meeting);
-            round.iter().zip(&places).for_each(|((_, regs), &place)| self.write_chunk(chunk, place, regs));
-            self.code.effect(simt::Op::FenceAsyncProxy, &[]);
-            self.code.effect(simt::Op::BarrierSync, &meeting);
-            for (&(number, _), &place) in round.iter().zip(&places) {
-                let row = self.code.add(top, imm(number / chunks_in_slab * SLAB_ROWS));
-                let column = self.code.add(left, imm(number % chunks_in_slab * chunk.columns));
-                let mut inputs = vec![place];
-                inputs.extend(self.box_operands(&placement, row, column));
-                self.code.emit(copies, simt::Op::TensorStore, &[], &inputs);
-            }
-            self.code.emit(leads, simt::Op::BulkCommit, &[], &[]);
-        }
-        let by_tma = self.code.close();
-        let by_threads = (placement.is_valid != TRUE).then(|| {
-            self.code.open();
-            self.store_in(inst, MemoryHints::default(), &mma.layout, false);
-            self.code.close()
-        });
-        self.code.branch(placement.is_valid, by_tma, by_threads);
-    }
-
-    /// Writes the accumulators of one slab and one panel.
-    fn write_chunk(&mut self, chunk: &Panels, place: Operand, regs: &[Operand]) {
-        let lane = self.code.remainder(self.thread, self.plan.team.lanes);
-        let warp = self.code.quotient(self.thread, self.plan.team.lanes);
-        let warp = self.code.remainder(warp, GROUP_THREADS / self.plan.team.lanes);
-        if chunk.elem.bytes() == 2 {
-            // `stmatrix` takes a 16 x 16 block, and from each lane the address of half of a row.
-            let (row, half) = (self.code.remainder(lane, 16), self.code.quotient(lane, 16));
-            let row = self.code.scale_add(warp, 16, row);
-            for (block, elements) in (0..).zip(regs.chunks(8)) {
-                let column = self.code.scale_add(half, 8, imm(16 * block));
-                let address = chunk.address_of(self.code, place, row, column);
-                let (address, offset) = self.code.displaced(Space::Shared, address);
-                let mut inputs = self.code.pack(chunk.elem, elements);
-                inputs.insert(0, address);
-                self.code.effect(simt::Op::StoreMatrix { offset }, &inputs);
-            }
-        } else {
-            let (row, pair) = (self.code.quotient(lane, 4), self.code.remainder(lane, 4));
-            let row = self.code.scale_add(warp, 16, row);
-            for (number, elements) in (0..).zip(regs.chunks(2)) {
-                let row = self.code.add(row, imm(number % 2 * 8));
-                let column = self.code.scale_add(pair, 2, imm(number / 2 * 8));
-                let address = chunk.address_of(self.code, place, row, column);
-                self.code.store(plain(Space::Shared), TRUE, chunk.elem, address, elements);
-            }
-        }
     }
 }

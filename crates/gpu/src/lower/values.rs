@@ -116,7 +116,7 @@ impl Lower<'_> {
     /// The first element of a tile, in every thread. Of a placed tile it must be the only one.
     pub(super) fn first_element(&mut self, value: Value) -> Operand {
         let shape = &self.func.ty(value).shape;
-        if self.role == Role::Producer || self.structure.is_formula(value) {
+        if self.role != Role::Consumer || self.structure.is_formula(value) {
             self.element(value, shape.iter().map(|_| imm(0)).collect())
         } else {
             self.registers(value, &Layout::plain(shape, self.plan.team))[0]

@@ -282,7 +282,11 @@ impl Lower<'_> {
     }
 
     pub(super) fn group(&mut self) -> Operand {
-        self.code.quotient(self.warp, GROUP_THREADS / self.plan.team.lanes)
+        match self.role {
+            // The producer is the first warp of its warpgroup, and the storers follow it.
+            Role::Storer => self.code.int(BinaryOp::Sub, Scalar::I32, self.warp, imm(1)),
+            _ => self.code.quotient(self.warp, GROUP_THREADS / self.plan.team.lanes),
+        }
     }
 
     /// The first row and column of this warpgroup's part of a dot's result.
@@ -353,6 +357,13 @@ impl Lower<'_> {
         };
         let flying = self.in_flight.iter().map(stays).collect::<Option<Vec<usize>>>();
         let Some(flying) = flying.filter(|flying| !flying.is_empty() && self.plan.keeps_in_flight) else {
+            if crate::exp("pin")
+                && let Some(slot) = self.in_flight.last().and_then(|flight| flight.releases.first())
+                && self.in_flight.iter().any(|f| f.reads_registers)
+            {
+                let inputs = [slot.full, slot.parity];
+                self.code.effect(simt::Op::MbarrierWait, &inputs);
+            }
             self.await_all();
             return Vec::new();
         };

@@ -31,6 +31,11 @@ impl RingLoad {
         self.transfer.as_ref().is_none_or(|transfer| !transfer.is_certain())
     }
 
+    /// Whether it may need the whole producer warpgroup.
+    pub fn needs_warpgroup(&self) -> bool {
+        self.may_gather() && !self.is_scalar()
+    }
+
     pub fn is_scalar(&self) -> bool {
         self.panels.columns == 1
     }
@@ -145,7 +150,7 @@ impl Planner<'_, '_> {
     }
 
     fn ring_load(&mut self, inst: Inst, readers: &[(Inst, usize)]) -> Result<RingLoad, String> {
-        self.check_can_run_ahead(inst)?;
+        self.check_can_be_delegated(inst)?;
         let (func, data) = (self.func, &self.func[inst]);
         let (value, ty) = (data.results[0], func.ty(data.results[0]));
         if ty.is_scalar() {
@@ -199,14 +204,14 @@ impl Planner<'_, '_> {
         })
     }
 
-    /// Whether another warpgroup may do a load at any earlier time, and can work out its addresses alone.
-    fn check_can_run_ahead(&mut self, load: Inst) -> Result<(), String> {
+    /// Whether another warp can work out an access's addresses alone, and may do it at any earlier time if it loads.
+    pub fn check_can_be_delegated(&mut self, access: Inst) -> Result<(), String> {
         let (func, structure) = (self.func, self.structure);
-        let slice = structure.slice([load], |_| false);
+        let slice = structure.slice([access], |inst| if matches!(func[inst].op, Op::Store(_)) { 0..2 } else { 0..3 });
         if structure.insts.iter().any(|&inst| slice.insts.contains(inst) && func[inst].op == Op::While) {
             return Err("it depends on a `while` loop".into());
         }
-        for value in slice.values.iter().chain(func[load].results.iter().copied()) {
+        for value in slice.values.iter().chain(func[access].results.iter().copied()) {
             let is_alone = match func.def(value) {
                 _ if !func.ty(value).is_scalar() => structure.is_addressable(value),
                 Def::Result(inst, _) => !matches!(func[inst].op, Op::Reduce { .. } | Op::Atomic { .. }),
@@ -217,9 +222,13 @@ impl Planner<'_, '_> {
             }
         }
         // The consumers repeat the loads that addresses need, and must see the same values whenever they do.
-        for read in self.accesses.iter().filter(|access| slice.insts.contains(access.inst)) {
+        for read in self
+            .accesses
+            .iter()
+            .filter(|read| slice.insts.contains(read.inst) && matches!(func[read.inst].op, Op::Load(_)))
+        {
             for write in self.accesses.iter().filter(|access| access.writes) {
-                let matters = read.inst != load || read.writes || structure.may_precede(write.inst, load);
+                let matters = read.inst != access || read.writes || structure.may_precede(write.inst, access);
                 if matters && alias::may_alias(self.oracle, read, write) {
                     return Err(format!("the access on line {} may change what it reads", func[write.inst].loc.line));
                 }

@@ -35,6 +35,8 @@ pub struct Memory {
     pub staging: u32,
     /// For each warpgroup. A larger store goes in rounds.
     pub staging_chunks: u32,
+    /// For each warpgroup, the mbarriers that say that its staging area is filled and that it is empty.
+    pub staging_barriers: u32,
     end: u32,
 }
 
@@ -99,5 +101,6 @@ fn place(demand: &Demand, resident_blocks: u32, staging_chunks: u32, stages: &[u
         }
     }
     rings.iter_mut().for_each(|place| place.barriers = take(16 * place.stages));
-    Memory { resident_blocks, rings, staging, staging_chunks, end }
+    let staging_barriers = take(if staging_chunks > 0 { 16 * demand.groups } else { 0 });
+    Memory { resident_blocks, rings, staging, staging_chunks, staging_barriers, end }
 }

@@ -42,6 +42,8 @@ pub struct Plan {
     pub channels: Vec<Channel>,
     pub rings: Vec<Ring>,
     pub stores: FxHashMap<Inst, TmaStore>,
+    /// Whether spare warps of the producer's warpgroup start those stores.
+    pub has_storers: bool,
     /// The dots that go slab by slab, each with the instructions that follow it in every pass.
     pub passes: FxHashMap<Inst, Vec<Inst>>,
     pub persistence: Option<Persistence>,
@@ -105,8 +107,16 @@ impl Plan {
         let specialises = !shapes.is_empty() && options.allows(Feature::WarpSpecialization);
         let (channels, rings) = if specialises { planner.channels() } else { Default::default() };
         let layouts = planner.layouts(team, &channels);
-        let stores =
+        let stores: FxHashMap<Inst, TmaStore> =
             structure.insts.iter().filter_map(|&inst| Some((inst, planner.tma_store(inst, &layouts)?))).collect();
+        let has_spare_warps =
+            !channels.is_empty() && !channels.iter().flat_map(|channel| &channel.loads).any(RingLoad::needs_warpgroup);
+        let mut in_order = structure.insts.iter().filter_map(|inst| stores.get_key_value(inst));
+        let has_storers = has_spare_warps
+            && !stores.is_empty()
+            && options.allows(Feature::Storers)
+            && in_order
+                .all(|(&inst, store)| store.transfer.is_certain() && planner.check_can_be_delegated(inst).is_ok());
         let passes = shapes.iter().filter_map(|&(dot, _)| Some((dot, planner.passes(dot, &layouts)?))).collect();
         let may_persist = !channels.is_empty() && options.allows(Feature::Persistence);
         let persistence = may_persist.then(|| planner.persistence(shapes[0].0, lengths)).flatten();
@@ -125,6 +135,7 @@ impl Plan {
             channels,
             rings,
             stores,
+            has_storers,
             passes,
             persistence,
             maps,

@@ -1,0 +1,162 @@
+//! Stores accumulators through shared memory and TMA.
+//!
+//! Each warpgroup writes its part to a staging area of its own. Nothing waits for the copies until the area is
+//! needed again, so they overlap the next program. Where it can, an idle warp of the producer's warpgroup, the
+//! *storer*, works out the coordinates and starts the copies, and the warpgroup goes straight on to its next dots.
+
+use std::ops::Range;
+
+use smalti_ir::{BinaryOp, Inst, MemoryHints, Scalar};
+use smalti_simt::{self as simt, Operand, RegClass, Space};
+
+use super::tma::Placement;
+use super::{Lower, barrier};
+use crate::code::{TRUE, imm, plain};
+use crate::panels::Panels;
+use crate::plan::epilogue::TmaStore;
+use crate::plan::memory::STAGING_CHUNK_BYTES;
+use crate::plan::mma::{GROUP_THREADS, SLAB_ROWS};
+
+impl Lower<'_> {
+    /// The chunks that are staged together.
+    fn rounds(&self, store: &TmaStore) -> Vec<Range<u32>> {
+        let (all, room) = (store.chunks(), self.memory.staging_chunks);
+        (0..all).step_by(room as usize).map(|first| first..all.min(first + room)).collect()
+    }
+
+    fn staging(&mut self, chunk: u32) -> Operand {
+        let (group, room) = (self.group(), self.memory.staging_chunks);
+        let first = self.shared(self.memory.staging + chunk % room * STAGING_CHUNK_BYTES);
+        self.code.scale_add(group, room * STAGING_CHUNK_BYTES, first)
+    }
+
+    /// The next trip of a loop may store to the same place, and copies land in any order.
+    fn must_land(&self, store: Inst) -> bool {
+        self.structure.loops_around(store).next().is_some()
+    }
+
+    /// Waits for the other side to fill the staging area, or to empty it. Returns the mbarrier that hands it back.
+    fn await_staging(&mut self, is_filled: bool) -> Operand {
+        let group = self.group();
+        let [filled, emptied] = [0, 8].map(|offset| {
+            let first = self.shared(self.memory.staging_barriers + offset);
+            self.code.scale_add(group, 16, first)
+        });
+        let parity = Operand::Reg(self.code.copy(RegClass::B32, Operand::Reg(self.staging_parity)));
+        self.code.effect(simt::Op::MbarrierWait, &[if is_filled { filled } else { emptied }, parity]);
+        let flipped = self.code.int(BinaryOp::Xor, Scalar::I32, parity, imm(1));
+        self.code.assign(self.staging_parity, flipped);
+        if is_filled { emptied } else { filled }
+    }
+
+    /// The consumers' part of a store.
+    pub(super) fn tma_store(&mut self, inst: Inst) {
+        let store = &self.plan.stores[&inst];
+        let regs = self.registers(self.func[inst].args[2], &store.mma.layout);
+        if !self.plan.has_storers {
+            return self.stage_and_copy(inst, &regs);
+        }
+        for round in self.rounds(store) {
+            let filled = self.await_staging(false);
+            if round.start == 0 {
+                self.touch_global(inst);
+            }
+            self.write_round(store, round, &regs);
+            self.release(filled, TRUE);
+        }
+    }
+
+    /// The storer's part.
+    pub(super) fn copy_staged(&mut self, inst: Inst) {
+        let store = &self.plan.stores[&inst];
+        let (placement, elected) = (self.place(&store.transfer), self.elected());
+        for round in self.rounds(store) {
+            let emptied = self.await_staging(true);
+            self.copy_round(store, round, &placement, elected);
+            self.code.emit(elected, simt::Op::BulkWait { pending: 0, reads_only: !self.must_land(inst) }, &[], &[]);
+            self.code.emit(elected, simt::Op::MbarrierArrive, &[], &[emptied]);
+        }
+    }
+
+    /// Both parts, for a kernel with no storers.
+    fn stage_and_copy(&mut self, inst: Inst, regs: &[Operand]) {
+        let store = &self.plan.stores[&inst];
+        let (placement, group) = (self.place(&store.transfer), self.group());
+        let warp_in_group = self.code.remainder(self.warp, GROUP_THREADS / self.plan.team.lanes);
+        let (is_first_warp, elected) = (self.code.equals(warp_in_group, 0), self.elected());
+        let leads = self.code.both(is_first_warp, elected);
+        let meeting = [self.code.add(group, imm(barrier::GROUP)), imm(GROUP_THREADS)];
+        if self.must_land(inst) {
+            self.code.emit(leads, simt::Op::BulkWait { pending: 0, reads_only: false }, &[], &[]);
+        }
+        self.touch_global(inst);
+        self.code.open();
+        for round in self.rounds(store) {
+            self.code.emit(leads, simt::Op::BulkWait { pending: 0, reads_only: true }, &[], &[]);
+            self.code.effect(simt::Op::BarrierSync, &meeting);
+            self.write_round(store, round.clone(), regs);
+            self.code.effect(simt::Op::BarrierSync, &meeting);
+            self.copy_round(store, round, &placement, leads);
+        }
+        let by_tma = self.code.close();
+        let by_threads = (placement.is_valid != TRUE).then(|| {
+            self.code.open();
+            self.store_in(inst, MemoryHints::default(), &store.mma.layout, false);
+            self.code.close()
+        });
+        self.code.branch(placement.is_valid, by_tma, by_threads);
+    }
+
+    fn write_round(&mut self, store: &TmaStore, round: Range<u32>, regs: &[Operand]) {
+        let each = store.chunk.columns as usize / 2;
+        for chunk in round {
+            let place = self.staging(chunk);
+            self.write_chunk(&store.chunk, place, &regs[chunk as usize * each..][..each]);
+        }
+        self.code.effect(simt::Op::FenceAsyncProxy, &[]);
+    }
+
+    fn copy_round(&mut self, store: &TmaStore, round: Range<u32>, placement: &Placement, leads: Operand) {
+        let (mma, group) = (&store.mma, self.group());
+        let is_distinct = if mma.layout.has_copies() { self.code.equals(group, 0) } else { TRUE };
+        let copies = self.code.both(leads, is_distinct);
+        let ([top, left], in_slab) = (self.group_origin(mma), mma.columns / store.chunk.columns);
+        for chunk in round {
+            let row = self.code.add(top, imm(chunk / in_slab * SLAB_ROWS));
+            let column = self.code.add(left, imm(chunk % in_slab * store.chunk.columns));
+            let mut inputs = vec![self.staging(chunk)];
+            inputs.extend(self.box_operands(placement, row, column));
+            self.code.emit(copies, simt::Op::TensorStore, &[], &inputs);
+        }
+        self.code.emit(leads, simt::Op::BulkCommit, &[], &[]);
+    }
+
+    /// Writes the accumulators of one slab and one panel.
+    fn write_chunk(&mut self, chunk: &Panels, place: Operand, regs: &[Operand]) {
+        let lane = self.code.remainder(self.thread, self.plan.team.lanes);
+        let warp = self.code.quotient(self.thread, self.plan.team.lanes);
+        let warp = self.code.remainder(warp, GROUP_THREADS / self.plan.team.lanes);
+        if chunk.elem.bytes() == 2 {
+            // `stmatrix` takes a 16 x 16 block, and from each lane the address of half of a row.
+            let (row, half) = (self.code.remainder(lane, 16), self.code.quotient(lane, 16));
+            let row = self.code.scale_add(warp, 16, row);
+            for (block, elements) in (0..).zip(regs.chunks(8)) {
+                let column = self.code.scale_add(half, 8, imm(16 * block));
+                let address = chunk.address_of(self.code, place, row, column);
+                let (address, offset) = self.code.displaced(Space::Shared, address);
+                let mut inputs = self.code.pack(chunk.elem, elements);
+                inputs.insert(0, address);
+                self.code.effect(simt::Op::StoreMatrix { offset }, &inputs);
+            }
+        } else {
+            let (row, pair) = (self.code.quotient(lane, 4), self.code.remainder(lane, 4));
+            let row = self.code.scale_add(warp, 16, row);
+            for (number, elements) in (0..).zip(regs.chunks(2)) {
+                let row = self.code.add(row, imm(number % 2 * 8));
+                let column = self.code.scale_add(pair, 2, imm(number / 2 * 8));
+                let address = chunk.address_of(self.code, place, row, column);
+                self.code.store(plain(Space::Shared), TRUE, chunk.elem, address, elements);
+            }
+        }
+    }
+}
