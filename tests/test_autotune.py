@@ -85,7 +85,7 @@ def test_the_fastest_is_kept_for_its_key(arguments):
 def test_the_host_takes_the_first_that_fits_and_runs_it_once(arguments):
     launched = []
     configs = [Config(config.kwargs, pre_hook=lambda it: launched.append(it["BLOCK"])) for config in BLOCKS]
-    smalti.autotune([Config({"BLOCK": 16}, num_ctas=2), *configs], ["n"])(increment)[by_blocks](*arguments)
+    smalti.autotune(configs, ["n"])(increment)[by_blocks](*arguments)
     assert launched == [32]
 
 

@@ -106,7 +106,7 @@ for _ in range(100):
         (lambda: put[(2**31,)](OUT, 1), ValueError, "not 2147483648"),
         (lambda: put[(1,)](OUT, 1, num_warps=3), ValueError, "num_warps must be a power of two"),
         (lambda: put[(1,)](OUT, 1, num_stages=-1), ValueError, "`num_stages`"),
-        (lambda: put[(1,)](OUT, 1, num_ctas=2), ValueError, "`num_ctas`: only 1"),
+        (lambda: put[(1,)](OUT, 1, warp_size=64), ValueError, "`warp_size`: only 32"),
         (lambda: put[(1,)](OUT, 1, launch_cooperative_grid=True), ValueError, "cooperative launch is not supported"),
         (lambda: put[(1,)](OUT, 1, debug=True), ValueError, "checking assertions at run time is not supported"),
         (lambda: smalti.jit(put.fn, debug=True), ValueError, "checking assertions at run time is not supported"),

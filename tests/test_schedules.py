@@ -226,3 +226,16 @@ def test_switches_that_only_show_in_the_code(tmp_path_factory, device, monkeypat
 def test_dependent_launch_waits_for_the_kernel_before(plain, device):
     for _ in range(3):
         assert "griddepcontrol.wait" in run_matmul(plain, device, launch_pdl=True).asm["ptx"]
+
+
+@pytest.mark.parametrize("run", [run_matmul, run_scaled_matmul, lambda *args, **options: run_attention(*args, False, **options)])
+def test_clusters_share_their_common_loads(tmp_path_factory, device, monkeypatch, run):
+    monkeypatch.setenv("SMALTI_SIM_SMS", "4")
+    compiled = run(load_benchmark("plain", tmp_path_factory), device, num_ctas=2, **({"BN": 144} if run is run_matmul else {}))
+    assert "multicast" in words(compiled) and "multicast::cluster" in compiled.asm["ptx"]
+
+
+def test_an_odd_grid_forms_no_clusters(tmp_path_factory, device, monkeypatch):
+    monkeypatch.setenv("SMALTI_SIM_SMS", "4")
+    compiled = run_matmul(load_benchmark("plain", tmp_path_factory), device, num_ctas=2)
+    assert "multicast" not in words(compiled) and "is odd" in compiled.remarks[0]

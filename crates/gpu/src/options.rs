@@ -27,6 +27,8 @@ pub struct Options {
     /// A hint, as is `stages`.
     pub warps: u32,
     pub stages: u32,
+    /// With 2 or more, blocks run in clusters of two where they can, and share the loads that they have in common.
+    pub cluster: u32,
     pub fuse_multiply_add: bool,
     /// The kernel may start before the one ahead of it in the stream has finished.
     pub dependent_launch: bool,
@@ -35,7 +37,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { warps: 4, stages: 3, fuse_multiply_add: true, dependent_launch: false, disabled: Features::default() }
+        Self {
+            warps: 4,
+            stages: 3,
+            cluster: 1,
+            fuse_multiply_add: true,
+            dependent_launch: false,
+            disabled: Features::default(),
+        }
     }
 }
 

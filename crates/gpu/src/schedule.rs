@@ -38,6 +38,8 @@ pub struct Schedule {
     pub persistent: bool,
     /// Blocks pair long programs with short ones.
     pub balanced: bool,
+    /// Blocks run in clusters of two, and share the loads that they have in common.
+    pub multicast: bool,
     pub resident_blocks: u32,
     pub shared_bytes: u32,
     /// Of the deepest ring.
@@ -69,6 +71,7 @@ impl Schedule {
             specialized: plan.is_specialised(),
             persistent: plan.persistence.is_some(),
             balanced: plan.persistence.as_ref().is_some_and(|persistence| persistence.folds),
+            multicast: plan.is_clustered,
             resident_blocks: memory.resident_blocks,
             stages: memory.rings.iter().map(|ring| ring.stages).max().unwrap_or(0),
             wgmma_dots: plan.dots.len(),
@@ -99,6 +102,7 @@ impl fmt::Display for Schedule {
             ("specialized", self.specialized),
             ("persistent", self.persistent),
             ("balanced", self.balanced),
+            ("multicast", self.multicast),
             ("two-blocks", self.resident_blocks == 2),
             ("storers", self.storers),
             ("in-flight", self.in_flight),

@@ -8,6 +8,7 @@ use smalti_runtime::Options;
 pub enum LaunchOption {
     Warps,
     Stages,
+    Cluster,
     Fusion,
     DependentLaunch,
     /// Tunes another compiler, and changes no result.
@@ -38,7 +39,7 @@ pub const OPTIONS: [(&str, LaunchOption); 20] = [
     ("extern_libs", Off("linking LLVM bitcode")),
     ("ir_override", Off("replacing the IR")),
     ("max_num_imprecise_acc_default", Off("a default for max_num_imprecise_acc")),
-    ("num_ctas", Only("1")),
+    ("num_ctas", Cluster),
     ("warp_size", Only("32")),
     ("default_dot_input_precision", Only("tf32")),
 ];
@@ -49,6 +50,7 @@ impl LaunchOption {
             _ if value.is_none() => {}
             Warps => options.warps = value.extract()?,
             Stages => options.stages = value.extract::<u32>()?.max(1),
+            Cluster => options.cluster = value.extract::<u32>()?.clamp(1, 2),
             Fusion => options.fuse_multiply_add = value.is_truthy()?,
             DependentLaunch => options.dependent_launch = value.is_truthy()?,
             Off(what) if value.is_truthy()? => return Err(PyValueError::new_err(format!("{what} is not supported"))),

@@ -177,8 +177,6 @@ class Autotuner(KernelInterface):
             configs = list(self.early_config_prune(configs, positional, **kwargs))
             if not configs:
                 raise ValueError(f"early_config_prune left no configuration of {self.base_fn.__name__}()")
-        # A launch with another num_ctas is refused, which matters only if there is no other choice.
-        configs = [config for config in configs if config.num_ctas == 1] or configs
         if model := self.perf_model:
             top_k = self.configs_top_k
             count = max(int(len(self.configs) * top_k if isinstance(top_k, float) and top_k <= 1 else top_k), 1)

@@ -62,7 +62,7 @@ impl Lower<'_> {
                 self.touch_global(inst);
             }
             self.write_round(store, round, &regs);
-            self.release(filled, TRUE);
+            self.arrive(filled, TRUE);
         }
     }
 

@@ -4,14 +4,14 @@ use std::cell::Cell;
 
 use smallvec::smallvec;
 use smalti_ir::launch::Oracle;
-use smalti_ir::{BinaryOp, CompareOp, Op, Scalar};
+use smalti_ir::{BinaryOp, Op, Scalar};
 use smalti_simt::{self as simt, Kernel, Operand, ParamKind, RegClass, ShuffleMode, Special};
 
 use super::rings::Cursor;
 use super::scratch::Scratch;
 use super::{Context, Lower, Role, barrier};
 use crate::code::{Code, FALSE, TRUE, imm};
-use crate::launch::Persistence;
+
 use crate::options::Feature;
 use crate::plan::alias::roots_may_alias;
 use crate::plan::channels::RingLoad;
@@ -75,6 +75,10 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
         }
         let producer = code.close();
         code.branch(is_consumer, consumer, Some(producer));
+        if plan.is_clustered {
+            // No block may leave while the other can still reach its shared memory.
+            code.effect(simt::Op::ClusterSync, &[]);
+        }
     } else {
         run(&mut code, Role::Consumer, &|lower| lower.consume(slots));
     }
@@ -95,7 +99,7 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
         name: func.name.clone(),
         params: own.chain(maps).chain(plan.persistence.iter().flat_map(|_| [ParamKind::B32; 3])).collect(),
         threads,
-        cluster: 1,
+        cluster: plan.cluster(),
         resident_blocks: plan.is_specialised().then_some(memory.resident_blocks),
         shared_bytes: memory.total(scratch.high_water),
         fuse_multiply_add: options.fuse_multiply_add,
@@ -148,7 +152,7 @@ impl<'a> Lower<'a> {
             base: {
                 let b = code.pure(simt::Op::Special(Special::SharedBase), &[], RegClass::B32);
                 let b = code.shuffle(ShuffleMode::Index, Scalar::I32, b, imm(0));
-                code.within(b, 0x3fc00)
+                code.within(b, !0x3ff)
             },
             thread: code.remainder(thread, threads),
             warp: code.remainder(warp, threads / plan.team.lanes),
@@ -164,6 +168,8 @@ impl<'a> Lower<'a> {
             kept_in_flight,
             role,
             slice,
+            partner_id: [imm(0); 3],
+            is_partner: false,
             bound: Default::default(),
             elements: Default::default(),
             converted: Default::default(),
@@ -186,8 +192,9 @@ impl<'a> Lower<'a> {
                 self.code.emit(elected, simt::Op::PrefetchTensorMap, &[], &[map]);
             }
             let (memory, team) = (self.memory, self.plan.team);
+            let readers = team.warps * self.plan.cluster();
             let slots = memory.rings.iter().flat_map(|ring| {
-                (0..2 * ring.stages).map(move |n| (ring.barriers + 8 * n, if n < ring.stages { 1 } else { team.warps }))
+                (0..2 * ring.stages).map(move |n| (ring.barriers + 8 * n, if n < ring.stages { 1 } else { readers }))
             });
             let areas = (0..2 * self.plan.groups()).filter(|_| self.plan.has_storers);
             let areas =
@@ -198,7 +205,11 @@ impl<'a> Lower<'a> {
             }
             self.code.effect(simt::Op::FenceMbarrierInit, &[]);
             self.code.close_if(is_first_warp);
-            self.code.effect(simt::Op::BarrierSync, &[imm(barrier::BLOCK), imm(threads)]);
+            if self.plan.is_clustered {
+                self.code.effect(simt::Op::ClusterSync, &[]);
+            } else {
+                self.code.effect(simt::Op::BarrierSync, &[imm(barrier::BLOCK), imm(threads)]);
+            }
         }
         let does_it_itself = self.structure.insts.iter().any(|&inst| self.func[inst].op == Op::AwaitPriorGrid);
         if options.dependent_launch && !does_it_itself {
@@ -245,58 +256,9 @@ impl<'a> Lower<'a> {
         }
     }
 
-    fn program(&mut self) {
+    pub(super) fn program(&mut self) {
         self.block(self.func.body);
         self.await_all();
-    }
-
-    fn stay(&mut self, persistence: &Persistence, slots: u32) {
-        let (block, blocks) = (self.program_id[0], self.num_programs[0]);
-        let first_param = (self.func.params.len() + self.plan.maps.len()) as u32;
-        (self.program_id, self.num_programs) = ([imm(0); 3], [imm(1); 3]);
-        let mut total = imm(1);
-        for &axis in &persistence.axes {
-            let size = self.code.pure(simt::Op::Param(first_param + u32::from(axis)), &[], RegClass::B32);
-            self.num_programs[usize::from(axis)] = self.code.within(size, i32::MAX as u64);
-            total = self.code.int(BinaryOp::Mul, Scalar::I32, total, size);
-        }
-        let pairs =
-            if persistence.folds { self.code.test(CompareOp::ULt, Scalar::I32, imm(slots), total) } else { FALSE };
-        let twice = self.code.add(block, block);
-        let first = self.code.select(RegClass::B32, pairs, twice, block);
-        let counter = self.code.copy(RegClass::B32, first);
-
-        self.code.open();
-        let number = self.code.within(Operand::Reg(counter), i32::MAX as u64);
-        let mut rest = number;
-        for (place, &axis) in persistence.axes.iter().enumerate() {
-            let size = self.num_programs[usize::from(axis)];
-            let above = self.code.int(BinaryOp::UDiv, Scalar::I32, rest, size);
-            let whole = self.code.int(BinaryOp::Mul, Scalar::I32, above, size);
-            let is_last = place + 1 == persistence.axes.len();
-            let mut id = if is_last { rest } else { self.code.int(BinaryOp::Sub, Scalar::I32, rest, whole) };
-            if place == 0 && persistence.folds {
-                let (half, side) = (self.code.quotient(id, 2), self.code.remainder(id, 2));
-                let from_end = self.code.int(BinaryOp::Sub, Scalar::I32, size, half);
-                let (from_end, is_even) = (self.code.add(from_end, imm(u32::MAX)), self.code.equals(side, 0));
-                id = self.code.select(RegClass::B32, is_even, from_end, half);
-            }
-            self.program_id[usize::from(axis)] = self.code.within(id, i32::MAX as u64);
-            rest = above;
-        }
-        self.code.next_program();
-        self.program();
-        let mut step = blocks;
-        if persistence.folds {
-            let side = self.code.remainder(number, 2);
-            let is_even = self.code.equals(side, 0);
-            let (has_partner, leap) = (self.code.both(pairs, is_even), self.code.scale_add(blocks, 2, imm(u32::MAX)));
-            step = self.code.select(RegClass::B32, has_partner, imm(1), leap);
-        }
-        let next = self.code.add(number, step);
-        let repeats = self.code.test(CompareOp::ULt, Scalar::I32, next, total);
-        self.code.assign(counter, next);
-        self.code.close_loop(repeats);
     }
 }
 

@@ -8,6 +8,7 @@ mod convert;
 mod dot;
 mod epilogue;
 mod kernel;
+mod persistent;
 mod producer;
 mod reduce;
 mod rings;
@@ -88,9 +89,12 @@ struct Lower<'a> {
     base: Operand,
     program_id: [Operand; 3],
     num_programs: [Operand; 3],
+    /// The program of the other block of a cluster, and whether values are being worked out as it sees them.
+    partner_id: [Operand; 3],
+    is_partner: bool,
     /// The scalars, and the placed tiles in their own layouts.
     bound: SecondaryMap<Value, Option<Regs>>,
-    elements: FxHashMap<(Value, Coords), Operand>,
+    elements: FxHashMap<(Value, Coords, bool), Operand>,
     converted: FxHashMap<(Value, Layout), Regs>,
     /// The ring loads that have arrived, and the operands that were staged ahead of a loop.
     in_ring: FxHashMap<Value, (usize, Operand)>,

@@ -1,7 +1,7 @@
 //! The producer's side of the rings: one thread starts TMA copies, and the whole warpgroup gathers what TMA cannot.
 
 use smalti_ir::{BinaryOp, Inst, Scalar};
-use smalti_simt::{self as simt, Operand, RegClass, Space};
+use smalti_simt::{self as simt, Operand, RegClass, Space, Special};
 
 use super::rings::Slot;
 use super::tma::Placement;
@@ -70,15 +70,29 @@ impl Lower<'_> {
         }
     }
 
+    /// Where the other block of the cluster wants the same tile, each fetches one half for both.
     fn copy_boxes(&mut self, load: &RingLoad, placement: &Placement, guard: Operand, slot: &Slot, position: usize) {
         let panels = &load.panels;
-        let box_rows = panels.box_rows().expect("a load with a transfer has boxes");
-        for column in (0..panels.columns).step_by(panels.panel_columns as usize) {
-            for row in (0..panels.rows).step_by(box_rows as usize) {
-                let shared = panels.address_of(self.code, slot.tiles[position], imm(row), imm(column));
-                let mut inputs = vec![shared, slot.full];
-                inputs.extend(self.box_operands(placement, imm(row), imm(column)));
-                self.code.emit(guard, simt::Op::TensorLoad, &[], &inputs);
+        let is_shared = match &load.transfer {
+            Some(transfer) if self.plan.is_clustered && load.box_rows * 2 == panels.rows => {
+                self.partner_agrees(transfer, placement)
+            }
+            _ => FALSE,
+        };
+        let is_own = self.code.not(is_shared);
+        let (alone, together) = (self.code.both(guard, is_own), self.code.both(guard, is_shared));
+        let rank = self.code.pure(simt::Op::Special(Special::ClusterRank), &[], RegClass::B32);
+        let rank = self.code.within(rank, 1);
+        let half = self.code.scale_add(rank, load.box_rows, imm(0));
+        for column in (0..panels.columns).step_by(panels.panel_columns as usize).map(imm) {
+            let rows = (0..panels.rows).step_by(load.box_rows as usize).map(|row| (imm(row), None));
+            for (row, blocks) in rows.chain([(half, Some(imm(0b11)))]) {
+                let mut inputs = vec![panels.address_of(self.code, slot.tiles[position], row, column), slot.full];
+                inputs.extend(blocks.into_iter().chain(self.box_operands(placement, row, column)));
+                match blocks {
+                    None => self.code.emit(alone, simt::Op::TensorLoad, &[], &inputs),
+                    Some(_) => self.code.emit(together, simt::Op::TensorLoadMulticast, &[], &inputs),
+                }
             }
         }
     }

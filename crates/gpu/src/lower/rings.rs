@@ -97,12 +97,23 @@ impl Lower<'_> {
         }
     }
 
-    /// One lane arrives for its warp.
+    /// Both producers of a cluster may write a slot, so both hear that it is free.
     pub(super) fn release(&mut self, empty: Operand, guard: Operand) {
+        if !self.plan.is_clustered {
+            return self.arrive(empty, guard);
+        }
+        let lane = self.code.remainder(self.thread, self.plan.team.lanes);
+        let is_rank = self.code.is_below(lane, 2);
+        let guard = self.code.both(is_rank, guard);
+        self.code.emit(guard, simt::Op::MbarrierArriveRemote, &[], &[empty, lane]);
+    }
+
+    /// One lane arrives for its warp.
+    pub(super) fn arrive(&mut self, mbarrier: Operand, guard: Operand) {
         let lane = self.code.remainder(self.thread, self.plan.team.lanes);
         let is_first = self.code.equals(lane, 0);
         let guard = self.code.both(is_first, guard);
-        self.code.emit(guard, simt::Op::MbarrierArrive, &[], &[empty]);
+        self.code.emit(guard, simt::Op::MbarrierArrive, &[], &[mbarrier]);
     }
 
     /// For each channel of a loop's body, a variable for the slot of the trip before; 0 while there is none.

@@ -89,6 +89,18 @@ impl Lower<'_> {
         Placement { map: self.tensor_map(transfer.map), starts, offset, is_valid }
     }
 
+    /// Whether the other block of the cluster loads the same tile here.
+    pub(super) fn partner_agrees(&mut self, transfer: &Transfer, own: &Placement) -> Operand {
+        self.is_partner = true;
+        let other = self.place(transfer);
+        self.is_partner = false;
+        let pairs = own.starts.iter().zip(&other.starts).chain(own.offset.iter().zip(&other.offset));
+        pairs.filter(|(a, b)| a != b).fold(TRUE, |all, (&a, &b)| {
+            let same = self.code.test(CompareOp::Eq, Scalar::I32, a, b);
+            self.code.both(all, same)
+        })
+    }
+
     /// The map and the coordinates of the box that starts at this row and column of the tile.
     pub(super) fn box_operands(&mut self, placement: &Placement, row: Operand, column: Operand) -> Vec<Operand> {
         let starts = placement.starts.iter().zip([column, row]).map(|(&start, by)| self.code.add(start, by));

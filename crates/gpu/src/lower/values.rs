@@ -63,20 +63,22 @@ impl Lower<'_> {
     /// One element of a formula. The producer may also ask for one of a load.
     pub(super) fn element(&mut self, value: Value, at: Coords) -> Operand {
         let func = self.func;
-        let (Def::Result(inst, _), false) = (func.def(value), func.ty(value).is_scalar()) else {
+        let (Def::Result(inst, _), false) = (func.def(value), func.ty(value).is_scalar() && !self.is_partner) else {
             return self.scalar(value);
         };
         let data = &func[inst];
         match data.op {
             Op::Const(bits) => return Operand::Imm(bits),
             Op::Iota => return at[0],
+            Op::ProgramId(axis) => return self.partner_id[usize::from(axis)],
+            Op::NumPrograms(_) | Op::For | Op::If => return self.scalar(value),
             ref op if op.is_rearrangement() => {
                 let at = self.coordinates_before(op, &func.ty(data.args[0]).shape, &func.ty(value).shape, &at);
                 return self.element(data.args[0], at);
             }
             _ => {}
         }
-        let key = (value, at);
+        let key = (value, at, self.is_partner);
         if let Some(&known) = self.elements.get(&key).filter(|&&known| self.code.is_available(known)) {
             return known;
         }

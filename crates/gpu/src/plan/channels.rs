@@ -19,6 +19,7 @@ pub struct RingLoad {
     pub inst: Inst,
     pub panels: Panels,
     pub transfer: Option<Transfer>,
+    pub box_rows: u32,
     /// The elements that one thread copies at a time, when TMA does not.
     pub gather_width: u32,
     /// Whether a WGMMA reads it in place, and whether anything else reads it.
@@ -159,6 +160,7 @@ impl Planner<'_, '_> {
                 inst,
                 panels: Panels::scalar(ty.elem),
                 transfer: None,
+                box_rows: 1,
                 gather_width: 1,
                 to_tensor_cores: false,
                 to_registers: true,
@@ -178,7 +180,11 @@ impl Planner<'_, '_> {
                 self.remark(inst, "rearranged through registers: WGMMA cannot read it as it lies in memory".into());
             }
         }
-        let transfer = match panels.box_rows() {
+        // The blocks of a cluster fetch half of a tile each.
+        let half = Some(panels.rows / 2)
+            .filter(|_| self.options.cluster > 1 && panels.rows.is_multiple_of(16) && panels.rows <= 512);
+        let box_rows = half.or(panels.box_rows());
+        let transfer = match box_rows {
             _ if !self.options.allows(Feature::Tma) => Err("it is switched off".into()),
             Some(rows) => self.transfer(inst, &panels, rows),
             None => Err("the tile has too many rows".into()),
@@ -186,7 +192,16 @@ impl Planner<'_, '_> {
         let transfer = transfer.map_err(|why| self.remark(inst, format!("no TMA: {why}"))).ok();
         let to_registers = self.is_read_by_threads(value, value, &panels);
         let to_tensor_cores = readers.iter().any(|&(dot, side)| self.reads_directly(dot, side, &panels));
-        Ok(RingLoad { inst, panels, transfer, gather_width: width(self, inner), to_tensor_cores, to_registers })
+        let box_rows = box_rows.unwrap_or(1);
+        Ok(RingLoad {
+            inst,
+            panels,
+            transfer,
+            box_rows,
+            gather_width: width(self, inner),
+            to_tensor_cores,
+            to_registers,
+        })
     }
 
     /// Whether anything but a WGMMA that reads `loaded` in place uses `value`, a rearrangement of it.

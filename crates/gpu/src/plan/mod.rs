@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use smalti_ir::launch::{Guard, HostExpr, Oracle};
 use smalti_ir::{BinaryOp, Func, Inst, Op, Value};
 use smalti_opt::facts::AxisFacts;
-use smalti_opt::view::Views;
+use smalti_opt::view::{Views, host_value};
 
 use self::alias::Access;
 use self::channels::{Channel, Ring, RingLoad};
@@ -47,6 +47,8 @@ pub struct Plan {
     /// The dots that go slab by slab, each with the instructions that follow it in every pass.
     pub passes: FxHashMap<Inst, Vec<Inst>>,
     pub persistence: Option<Persistence>,
+    /// Blocks run in pairs, in step.
+    pub is_clustered: bool,
     pub maps: Vec<MapRecipe>,
     pub remarks: Vec<Remark>,
     pub keeps_in_flight: bool,
@@ -120,9 +122,14 @@ impl Plan {
         let passes = shapes.iter().filter_map(|&(dot, _)| Some((dot, planner.passes(dot, &layouts)?))).collect();
         let may_persist = !channels.is_empty() && options.allows(Feature::Persistence);
         let persistence = may_persist.then(|| planner.persistence(shapes[0].0, lengths)).flatten();
+        let is_clustered = options.cluster > 1
+            && !channels.is_empty()
+            && (planner.check_cluster(chip, persistence.as_ref(), &channels))
+                .map_err(|why| planner.remark(shapes[0].0, format!("no multicast: {why}")))
+                .is_ok();
         // Two blocks on a multiprocessor stand in for a second warpgroup, unless the grid leaves each a whole one.
         let few = Guard::Within(programs(), 0..i64::from(chip.multiprocessors) + 1);
-        let may_pair = groups == 1 && !channels.is_empty() && !planner.oracle.ask(few);
+        let may_pair = groups == 1 && !is_clustered && !channels.is_empty() && !planner.oracle.ask(few);
 
         let keeps_in_flight = options.allows(Feature::InFlight);
         let Planner { facts, accesses, dots, maps, remarks, .. } = planner;
@@ -138,6 +145,7 @@ impl Plan {
             has_storers,
             passes,
             persistence,
+            is_clustered,
             maps,
             remarks,
             keeps_in_flight,
@@ -147,6 +155,10 @@ impl Plan {
 
     pub fn groups(&self) -> u32 {
         self.team.threads() / GROUP_THREADS
+    }
+
+    pub fn cluster(&self) -> u32 {
+        1 + u32::from(self.is_clustered)
     }
 
     pub fn is_specialised(&self) -> bool {
@@ -253,6 +265,38 @@ impl Planner<'_, '_> {
             wishes.insert(0, (func[*inst].results[0], Layout::blocked(&ty.shape, inner, run, team)));
         }
         layouts::assign(self.structure, team, fixed.chain(fragments).collect(), wishes)
+    }
+
+    /// Whether two blocks can go through their channels in step, each knowing what the other loads.
+    fn check_cluster(
+        &mut self,
+        chip: &Chip,
+        persistence: Option<&Persistence>,
+        channels: &[Channel],
+    ) -> Result<(), &'static str> {
+        let mut loads = channels.iter().flat_map(|channel| &channel.loads);
+        let slice = self.structure.slice(loads.clone().map(|load| load.inst), |_| 0..3);
+        let values: Vec<Value> = slice.values.iter().collect();
+        // A block cannot work out what the other carries through a loop, unless it is the same for both.
+        let (func, structure) = (self.func, self.structure);
+        let mut carried = values
+            .iter()
+            .filter_map(|&value| structure.carrier(value))
+            .flat_map(|(inst, index)| structure.tied(inst, index));
+        let is_common = |value| {
+            func.producer(value).is_none() || structure.carrier(value).is_some() || host_value(func, value).is_some()
+        };
+        if persistence.is_none_or(|persistence| persistence.folds) {
+            Err("the programs may differ in length")
+        } else if loads.any(RingLoad::needs_warpgroup) {
+            Err("some tiles may not go by TMA")
+        } else if values.len() > 256 || !carried.all(is_common) {
+            Err("the addresses are not simple functions of the program id and the loop indices")
+        } else if !chip.multiprocessors.is_multiple_of(2) || !self.oracle.ask(Guard::MultipleOf(programs(), 2)) {
+            Err("the number of programs or of multiprocessors is odd")
+        } else {
+            Ok(())
+        }
     }
 
     fn persistence(&mut self, dot: Inst, lengths: Result<Variation, &str>) -> Option<Persistence> {
