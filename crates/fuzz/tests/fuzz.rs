@@ -49,3 +49,10 @@ fn the_gpu_agrees() {
         _ => std::io::Write::write_all(&mut std::io::stderr(), b"the_gpu_agrees skipped: no GPU\n").unwrap(),
     }
 }
+
+#[test]
+fn the_simulator_agrees_where_it_once_did_not() {
+    for seed in [160, 255, 866, 1235] {
+        agree(seed..seed + 1, &[Target::HOPPER], Some(2));
+    }
+}

@@ -40,9 +40,14 @@ impl Placer<'_> {
             match &mut node {
                 Node::Touch(touch) => {
                     if pending.iter().any(|earlier| self.conflict(earlier, touch)) {
-                        nodes.push(Node::Inst(self.barrier.clone()));
+                        // Reads that are announced together all happen after the barrier that any of them needs.
+                        let together = nodes.iter().rev().map_while(|node| match node {
+                            Node::Touch(other) if !other.writes && !touch.writes => Some(other.clone()),
+                            _ => None,
+                        });
+                        *pending = together.collect();
+                        nodes.insert(nodes.len() - pending.len(), Node::Inst(self.barrier.clone()));
                         self.barrier_in_turn |= self.holds_turn;
-                        pending.clear();
                     }
                     merge(pending, [touch.clone()]);
                 }

@@ -66,7 +66,7 @@ pub struct Code {
     /// The scopes that are open, outermost first, each with its number.
     stack: Vec<(usize, Vec<Node>)>,
     is_open: Vec<bool>,
-    computed: FxHashMap<(Op, Inputs), Reg>,
+    computed: FxHashMap<(Op, Inputs, RegClass), Reg>,
     pub source: SourceLine,
 }
 
@@ -134,7 +134,7 @@ impl Code {
 
     /// The first of `count` consecutive outputs.
     fn pure_outputs(&mut self, op: Op, inputs: &[Operand], class: RegClass, count: usize) -> Reg {
-        let key = (op, Inputs::from_slice(inputs));
+        let key = (op, Inputs::from_slice(inputs), class);
         if let Some(&known) = self.computed.get(&key)
             && self.is_available(Operand::Reg(known))
         {

@@ -52,8 +52,14 @@ impl Spreader<'_> {
     fn offer(&mut self, value: Value, layout: Layout) {
         let ty = self.structure.func.ty(value);
         if !ty.is_scalar() && !self.structure.is_formula(value) && self.layouts[value].is_none() {
-            self.layouts[value] = Some(layout);
+            self.layouts[value] = Some(layout.clone());
             self.work.push((ty.elements(), Reverse(value)));
+            // A result and its parameters share their variables, so no other layout may reach one of them first.
+            let structure = self.structure;
+            if let Some(slot @ (inst, index)) = structure.carrier(value) {
+                let tied = structure.tied(inst, index).into_iter();
+                self.offer_all(tied.filter(|&other| structure.carrier(other) == Some(slot)), &layout);
+            }
         }
     }
 
