@@ -192,9 +192,10 @@ impl<'a> Lower<'a> {
                 self.code.emit(elected, simt::Op::PrefetchTensorMap, &[], &[map]);
             }
             let (memory, team) = (self.memory, self.plan.team);
-            let readers = team.warps * self.plan.cluster();
+            let blocks = self.plan.cluster();
             let slots = memory.rings.iter().flat_map(|ring| {
-                (0..2 * ring.stages).map(move |n| (ring.barriers + 8 * n, if n < ring.stages { 1 } else { readers }))
+                (0..2 * ring.stages)
+                    .map(move |n| (ring.barriers + 8 * n, blocks * if n < ring.stages { 1 } else { team.warps }))
             });
             let areas = (0..2 * self.plan.groups()).filter(|_| self.plan.has_storers);
             let areas =

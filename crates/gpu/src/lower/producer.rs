@@ -57,6 +57,12 @@ impl Lower<'_> {
             self.code.emit(leads, simt::Op::CopyAsyncArrive, &[], &[slot.full]);
         }
 
+        if self.plan.is_clustered {
+            // Even a slot that they do not share waits for both producers, or one block could lap the other's mbarriers.
+            let rank = self.cluster_rank();
+            let partner = self.code.int(BinaryOp::Xor, Scalar::I32, rank, imm(1));
+            self.code.emit(leads, simt::Op::MbarrierArriveRemote, &[], &[slot.full, partner]);
+        }
         let bytes = loads.iter().zip(&placements).fold(imm(0), |sum, (load, placement)| {
             let size = load.panels.rows * load.panels.columns * load.panels.elem.bytes();
             let size = self.code.select(RegClass::B32, by_tma(placement), imm(size), imm(0));
@@ -81,8 +87,7 @@ impl Lower<'_> {
         };
         let is_own = self.code.not(is_shared);
         let (alone, together) = (self.code.both(guard, is_own), self.code.both(guard, is_shared));
-        let rank = self.code.pure(simt::Op::Special(Special::ClusterRank), &[], RegClass::B32);
-        let rank = self.code.within(rank, 1);
+        let rank = self.cluster_rank();
         let half = self.code.scale_add(rank, load.box_rows, imm(0));
         for column in (0..panels.columns).step_by(panels.panel_columns as usize).map(imm) {
             let rows = (0..panels.rows).step_by(load.box_rows as usize).map(|row| (imm(row), None));
@@ -95,6 +100,11 @@ impl Lower<'_> {
                 }
             }
         }
+    }
+
+    fn cluster_rank(&mut self) -> Operand {
+        let rank = self.code.pure(simt::Op::Special(Special::ClusterRank), &[], RegClass::B32);
+        self.code.within(rank, 1)
     }
 
     fn copy_async(&mut self, load: &RingLoad, guard: Operand, shared: Operand, at: &Coords) {
