@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -170,6 +171,17 @@ def test_a_failure_or_a_warmup_changes_nothing(arguments):
     assert not kernel.cache and not any(array.any() for array in arguments[:3])
 
 
+def test_with_no_memory_to_save_the_arrays_nothing_is_tried(arguments, monkeypatch):
+    def exhausted(values, names):
+        raise smalti.DeviceError("out of memory")
+
+    monkeypatch.setattr(smalti._native, "Backup", exhausted)
+    kernel = smalti.autotune(BLOCKS, ["n"], do_bench=bench(3, 2, 1))(increment)
+    with pytest.warns(UserWarning, match="increment.* is not tuned.*out of memory"):
+        kernel[by_blocks](*arguments)
+    assert kernel.best_config is BLOCKS[0] and arguments[2].item() == 100
+
+
 def test_tuning_waits_for_the_end_of_a_capture(gpu):
     kernel = smalti.autotune(BLOCKS, ["n"], warmup=1, rep=2)(increment)
     x, total, graph = torch.zeros(100, device=gpu), torch.zeros(1, device=gpu), torch.cuda.CUDAGraph()
@@ -179,6 +191,12 @@ def test_tuning_waits_for_the_end_of_a_capture(gpu):
     assert not hasattr(kernel, "configs_timings")
     kernel[by_blocks](x, x, total, 100)
     assert (x == 2).all() and all(0 < timing[0] < math.inf for timing in kernel.configs_timings.values())
+
+
+def test_do_bench_waits_for_the_gpu(gpu):
+    torch.cuda.init()
+    short, long = (smalti.testing.do_bench(partial(torch.cuda._sleep, cycles), 1, 20) for cycles in (0, 10**7))
+    assert 0 <= short < long and long > 1
 
 
 def test_do_bench(monkeypatch):

@@ -28,7 +28,7 @@ TYPES = {
     "fp32": [
         *["i32 / i32", "i64 / i64", "f16 / f16", "2 / bf16", "f16 % f16", "i32 + bf16", "i8 * 2.0", "f32 * 1e300"],
         *["c = 2.0; f16 * c", "tl.minimum(f16, 2.0)", "tl.maximum(bf16, bf16)", "tl.clamp(f16, -1.0, 1.0)"],
-        *["tl.max(f16, 1)", "tl.cumsum(bf16, 0)", "tl.softmax(f16)", "tl.dot(f8, f8)", "tl.to_tensor(2.0)"],
+        *["tl.max(f16, 1)", "tl.cumsum(bf16, 0)", "tl.softmax(f16)", "tl.dot(f8, f8)", "tl.core.to_tensor(2.0)"],
         "tl.dot(bf16, bf16, out_dtype=tl.float16)",
     ],
     "fp64": ["f32 + f64", "i32 * 1e300", "tl.minimum(f32, 1e-40)", "tl.dot(f64, f64)"],

@@ -154,7 +154,7 @@ class Autotuner(KernelInterface):
             self.best_config = config
             return launch(config)
 
-        configs = self._prune(positional, kwargs)
+        configs = self._prune(positional, kwargs | {"grid": grid, "warmup": warmup})
         if warmup:
             return _first_that_fits(configs, launch)[1]
         can_time = self._can_time(arguments)
@@ -203,7 +203,7 @@ class Autotuner(KernelInterface):
                     continue
         leaves = list(_leaves(arguments.items()))
         try:
-            backup = _native.Backup(leaves, list(written))
+            backup = _save(leaves, list(written))
         except DeviceError as error:
             warnings.warn(f"{self.base_fn.__name__}() is not tuned: its outputs cannot be saved: {error}", stacklevel=3)
             return configs
@@ -266,6 +266,17 @@ def _first_that_fits(
         except _UNFIT:
             continue
     return configs[-1], launch(configs[-1])
+
+
+def _save(leaves: list[tuple[str, object]], names: list[str]) -> _native.Backup:
+    try:
+        return _native.Backup(leaves, names)
+    except DeviceError:
+        if not (torch := _torch_on_gpu()):
+            raise
+    # PyTorch keeps the memory that it has freed.
+    torch.cuda.empty_cache()
+    return _native.Backup(leaves, names)
 
 
 def _leaves(arguments: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
