@@ -32,7 +32,8 @@ class Target(str):
 def _own_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SMALTI_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("SMALTI_TARGET", raising=False)
+        for variable in ("SMALTI_TARGET", "TRITON_F32_DEFAULT", "TRITON_DEFAULT_FP_FUSION", "TRITON_DEBUG"):
+            patch.delenv(variable, raising=False)
         # So few that persistent blocks take several tiles each even at the tests' sizes.
         patch.setenv("SMALTI_SIM_SMS", os.environ.get("SMALTI_SIM_SMS", "3"))
         yield

@@ -143,6 +143,34 @@ def test_precise_dots(target, precision):
     assert torch.equal(out, torch.eye(16, device=target) * (1 + 2**-12))
 
 
+def test_tritons_variables_are_not_ignored(monkeypatch):
+    def kernel(p):
+        at = p + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+        assert tl.load(p) > 0
+        tl.store(at, tl.dot(tl.load(at), tl.load(at), allow_tf32=True))
+
+    monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    p = torch.eye(16) * (1 + 2**-12)
+    assert "ieee" in smalti.jit(kernel)[(1,)](p).asm["tile"].lower()
+    assert torch.equal(p, torch.eye(16) * (1 + 2**-11))
+    monkeypatch.setenv("TRITON_DEBUG", "1")
+    with pytest.raises(smalti.CompilationError, match="unset TRITON_DEBUG"):
+        smalti.jit(kernel)[(1,)](p)
+
+
+def test_fusion_can_be_switched_off(target, monkeypatch):
+    @smalti.jit
+    def kernel(p):
+        tl.store(p, tl.load(p) * tl.load(p) + tl.load(p + 1))
+
+    for variable, options in [("1", {"enable_fp_fusion": False}), ("0", {})]:
+        monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", variable)
+        p = torch.tensor([1 + 2**-12, -1 - 2**-11], device=target)
+        kernel[(1,)](p, **options)
+        assert p[0] == 0
+
+
 @smalti.jit
 def apply(x, out, function: tl.constexpr):
     i = tl.program_id(0) * 256 + tl.arange(0, 256)

@@ -76,6 +76,11 @@ pub trait Host {
     /// Applies the function `name` of Python's `operator` module to operands of which one is an `Object`.
     fn operator(&mut self, name: &str, operands: &[Constant]) -> Result<Constant, String>;
 
+    /// One of Triton's environment variables, if it is set and not empty.
+    fn setting(&mut self, name: &str) -> Option<String> {
+        std::env::var(name).ok().filter(|value| !value.is_empty())
+    }
+
     /// Shows a line from `static_print`.
     fn print(&mut self, line: &str);
 }

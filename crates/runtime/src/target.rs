@@ -78,11 +78,14 @@ impl Display for Target {
     }
 }
 
-/// The default options, without the transformations that `SMALTI_DISABLE` lists.
+/// The default options, as `SMALTI_DISABLE` and `TRITON_DEFAULT_FP_FUSION` change them.
 pub fn options_from_environment() -> Result<Options> {
     let mut options = Options::default();
     if let Some(disabled) = setting("SMALTI_DISABLE")? {
         options.disabled = disabled;
+    }
+    if let Some(fuse) = setting::<String>("TRITON_DEFAULT_FP_FUSION")? {
+        options.fuse_multiply_add = matches!(fuse.to_lowercase().as_str(), "1" | "true" | "on" | "yes" | "y");
     }
     Ok(options)
 }

@@ -26,7 +26,7 @@ pub fn dot(cx: &mut Lowering, args: Args) -> Result<Val> {
     let names = ["input", "other", "acc", "input_precision", "allow_tf32", "max_num_imprecise_acc", "out_dtype"];
     let [a, b, acc, precision, allow_tf32, _, out_dtype] = args.bind(2, names)?;
     let (a, b) = (cx.tile(&a)?, cx.tile(&b)?);
-    let method = method_of(&precision, &allow_tf32)?;
+    let method = method_of(cx, &precision, &allow_tf32)?;
     let shape = product_shape(&cx.shape(a), &cx.shape(b))?;
     let (sum_type, result_type) = product_types(a.dtype, b.dtype, &out_dtype)?;
     let acc = match acc {
@@ -45,15 +45,15 @@ pub fn dot(cx: &mut Lowering, args: Args) -> Result<Val> {
     cx.cast(product, result_type).map(Val::Tile)
 }
 
-fn method_of(precision: &Val, allow_tf32: &Val) -> Result<Method> {
-    if !precision.is_none() && !allow_tf32.is_none() {
-        bail!("give `input_precision` or `allow_tf32`, not both");
-    }
-    let precision =
-        if let Val::Str(text) = precision { Val::Str(text.to_lowercase().into()) } else { precision.clone() };
-    let tf32 = allow_tf32.is_none() || allow_tf32.flag("`allow_tf32`")?;
-    let default = Method::Direct(if tf32 { DotPrecision::Tf32 } else { DotPrecision::Ieee });
-    Ok(precision.choice("input_precision", &METHODS)?.unwrap_or(default))
+fn method_of(cx: &mut Lowering, precision: &Val, allow_tf32: &Val) -> Result<Method> {
+    const SETTING: &str = "TRITON_F32_DEFAULT";
+    let (what, name) = match (precision, allow_tf32) {
+        (Val::None, _) if !allow_tf32.is_none() && !allow_tf32.flag("`allow_tf32`")? => ("allow_tf32", "ieee".into()),
+        (Val::None, _) => (SETTING, cx.host.setting(SETTING).unwrap_or_default()),
+        (_, Val::None) => ("input_precision", precision.to_string()),
+        _ => bail!("give `input_precision` or `allow_tf32`, not both"),
+    };
+    Ok(Val::string(&name.to_lowercase())?.choice(what, &METHODS)?.unwrap_or(Method::Direct(DotPrecision::Tf32)))
 }
 
 fn product_shape(a: &[u32], b: &[u32]) -> Result<Shape> {

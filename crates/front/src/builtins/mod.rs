@@ -90,7 +90,7 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "constexpr") => |_, args| args.bind(1, ["value"]).map(|[value]| value),
         (Language, "condition") => |_, args| args.bind(1, ["arg1", "disable_licm"]).map(|[value, _]| value),
         (Language, "assume") => |_, args| args.bind(1, ["cond"]).map(|_| Val::None),
-        (Language, "device_assert") => |_, args| args.bind(1, ["cond", "msg", "mask"]).map(|_| Val::None),
+        (Language, "device_assert") => compile_time::device_assert,
         (Language, "static_assert") => compile_time::static_assert,
         (Language, "static_print") => compile_time::static_print,
         (Language, "pointer_type") => compile_time::pointer_type,

@@ -81,8 +81,10 @@ impl Lowering<'_> {
             }
             Stmt::For(statement) => self.run_for(statement),
             Stmt::While(statement) => self.run_while(statement),
-            // As in Triton without its debug option, the test is evaluated and not checked.
-            Stmt::Assert(statement) => self.eval(&statement.test).map(drop),
+            Stmt::Assert(statement) => {
+                let test = self.eval(&statement.test)?;
+                self.call_language("device_assert", vec![test]).map(drop)
+            }
             Stmt::Raise(_) => bail!("the kernel reaches a `raise`"),
             Stmt::Break(_) => Err(refuse("`break`").help("use a `while` loop with the condition in its test")),
             Stmt::Continue(_) => Err(refuse("`continue`").help("put the rest of the loop's body under an `if`")),
