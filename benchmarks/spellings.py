@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def advancing_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+def advancing_kernel(
+    a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
     """Pointers advance in the loop, rows and columns wrap in place of a mask, and K's mask counts down."""
     band = 8 * tl.cdiv(N, BN)
     top = tl.program_id(0) // band * 8
@@ -27,7 +29,9 @@ def advancing_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.conste
 
 
 @triton.jit
-def transposing_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+def transposing_kernel(
+    a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
     """A grid of two axes, and b loaded as [BN, BK] and transposed."""
     m = tl.program_id(0) * BM + tl.arange(0, BM)
     n = tl.program_id(1) * BN + tl.arange(0, BN)
@@ -41,7 +45,9 @@ def transposing_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.cons
 
 
 @triton.jit
-def block_pointer_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+def block_pointer_kernel(
+    a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
     top, left = tl.program_id(0) * BM, tl.program_id(1) * BN
     x = tl.make_block_ptr(a, (M, K), (a_row, a_col), (top, 0), (BM, BK), (1, 0))
     y = tl.make_block_ptr(b, (K, N), (b_row, b_col), (0, left), (BK, BN), (1, 0))
@@ -54,7 +60,9 @@ def block_pointer_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.co
 
 
 @triton.jit
-def descriptor_kernel(a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+def descriptor_kernel(
+    a, b, c, M, N, K, a_row, a_col, b_row, b_col, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
     """Descriptors, in a kernel that is persistent already. a is row-major and b column-major."""
     x = tl.make_tensor_descriptor(a, [M, K], [a_row, 1], [BM, BK])
     y = tl.make_tensor_descriptor(b, [N, K], [b_col, 1], [BN, BK])

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import load_benchmark, needs_gpu
 
 import smalti
 import smalti.language as tl
+from conftest import load_benchmark, needs_gpu
 
 FAST = {"specialized", "persistent", "in-flight", "tma-stores=1"}
 
@@ -91,7 +91,8 @@ def ragged(a, rows, starts, b, c, K: tl.constexpr, N: tl.constexpr, GATHER: tl.c
 
 
 @pytest.mark.parametrize(
-    ("gather", "pad", "loads"), [(False, 0, "tma-loads=2"), (False, 1, "tested-tma-loads=1"), (True, 0, "gathered-loads=1")]
+    ("gather", "pad", "loads"),
+    [(False, 0, "tma-loads=2"), (False, 1, "tested-tma-loads=1"), (True, 0, "gathered-loads=1")],
 )
 def test_groups_whose_extents_are_loaded(device, gather, pad, loads):
     starts = [0, 64, 64, 101, 102, 150]
@@ -103,7 +104,9 @@ def test_groups_whose_extents_are_loaded(device, gather, pad, loads):
     assert words(compiled) >= FAST | {loads}
 
 
-@pytest.mark.parametrize(("bm", "bn", "warps"), [(192, 112, 12), (128, 160, 8), (256, 128, 8), (64, 512, 8), (16, 24, 4)])
+@pytest.mark.parametrize(
+    ("bm", "bn", "warps"), [(192, 112, 12), (128, 160, 8), (256, 128, 8), (64, 512, 8), (16, 24, 4)]
+)
 def test_tiles_of_any_size(plain, device, bm, bn, warps):
     a, b, c = small(400, 192, device=device), small(528, 192, device=device).t(), small(400, 528, device=device)
     compiled = plain.matmul(a, b, c, BM=bm, BN=bn)
@@ -112,7 +115,10 @@ def test_tiles_of_any_size(plain, device, bm, bn, warps):
 
 
 def test_stages_shrink_to_fit(plain, device):
-    a, b = torch.ones(128, 1024, dtype=torch.float16, device=device), torch.ones(1024, 256, dtype=torch.float16, device=device)
+    a, b = (
+        torch.ones(128, 1024, dtype=torch.float16, device=device),
+        torch.ones(1024, 256, dtype=torch.float16, device=device),
+    )
     c = torch.zeros(128, 256, dtype=torch.float16, device=device)
     assert "stages=2" in words(plain.matmul(a, b, c, BM=128, BN=256, BK=128, num_stages=4))
     assert (c == 1024).all()
@@ -166,7 +172,10 @@ def test_programs_that_may_wait_on_one_another_keep_their_grid(device):
 
 def run_scaled_matmul(plain, device, **options):
     a, b = (small(rows, 384, device=device, dtype=torch.float8_e4m3fn) for rows in (528, 256))
-    a_scale, b_scale = small(3, 528, device=device, dtype=torch.float32).t(), small(2, 3, device=device, dtype=torch.float32)
+    a_scale, b_scale = (
+        small(3, 528, device=device, dtype=torch.float32).t(),
+        small(2, 3, device=device, dtype=torch.float32),
+    )
     c = torch.empty(528, 256, device=device)
     compiled = plain.scaled_matmul(a, a_scale, b, b_scale, c, BM=256, **options)
     lhs = a.float() * a_scale.repeat_interleave(128, 1)
@@ -228,10 +237,14 @@ def test_dependent_launch_waits_for_the_kernel_before(plain, device):
         assert "griddepcontrol.wait" in run_matmul(plain, device, launch_pdl=True).asm["ptx"]
 
 
-@pytest.mark.parametrize("run", [run_matmul, run_scaled_matmul, lambda *args, **options: run_attention(*args, False, **options)])
+@pytest.mark.parametrize(
+    "run", [run_matmul, run_scaled_matmul, lambda *args, **options: run_attention(*args, False, **options)]
+)
 def test_clusters_share_their_common_loads(tmp_path_factory, device, monkeypatch, run):
     monkeypatch.setenv("SMALTI_SIM_SMS", "4")
-    compiled = run(load_benchmark("plain", tmp_path_factory), device, num_ctas=2, **({"BN": 144} if run is run_matmul else {}))
+    compiled = run(
+        load_benchmark("plain", tmp_path_factory), device, num_ctas=2, **({"BN": 144} if run is run_matmul else {})
+    )
     assert "multicast" in words(compiled) and "multicast::cluster" in compiled.asm["ptx"]
 
 
