@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .. import _native
@@ -23,6 +23,8 @@ Rules = Mapping[str, Callable[[Arguments], object]]
 # What rules a configuration out. Any other error is the caller's to see.
 _UNFIT = (OutOfResources, CompileTimeAssertionFailure)
 _QUANTILES = (0.5, 0.2, 0.8)
+# NumPy takes longer to name a type than smalti takes to launch.
+_type_name = lru_cache(typed=True)(str)
 
 
 class Config:
@@ -169,7 +171,7 @@ class Autotuner(KernelInterface):
 
     def _key(self, arguments: Arguments) -> tuple[object, ...]:
         values = [arguments[name] for name in self.keys if name in arguments]
-        return (*values, *[str(value.dtype) for value in arguments.values() if hasattr(value, "dtype")])
+        return (*values, *[_type_name(value.dtype) for value in arguments.values() if hasattr(value, "dtype")])
 
     def _prune(self, positional: Arguments, kwargs: Arguments) -> list[Config]:
         configs = self.configs
