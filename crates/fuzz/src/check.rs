@@ -10,6 +10,19 @@ use crate::{Program, facts};
 
 const WARPS: [u32; 5] = [1, 2, 4, 8, 16];
 const STAGES: [u32; 4] = [1, 2, 3, 4];
+/// The transformations that a run may switch off. Each uncovers the code that stands in for it.
+const SWITCHES: [&str; 10] = [
+    "warp-specialization",
+    "tma",
+    "in-flight",
+    "persistence",
+    "tma-store",
+    "storers",
+    "riders",
+    "passes",
+    "skew",
+    "ping-pong",
+];
 
 /// Where to run each program, besides the interpreter.
 #[derive(Clone, Debug, Default)]
@@ -74,22 +87,38 @@ fn check_target(reference: &Memory, program: &Program, target: Target, plan: &Pl
     let usual = schedules.iter().position(|(warps, _)| matches!(warps, 4 | 8));
     schedules.swap(0, usual.unwrap_or(0));
     schedules.into_iter().take(count).try_for_each(|(warps, stages)| {
+        let (options, settings) = vary(&random, Options { warps, stages, ..plan.options.clone() });
         let (target, name) = match target {
             // With so few multiprocessors, a persistent block takes several tiles.
             Target::Simulator { .. } => {
-                let (multiprocessors, seed) = (random.within(1..=3), random.bits() % 1000);
-                let name = format!("{target} ({warps} warps, {stages} stages, {multiprocessors} SMs, order {seed})");
+                let (multiprocessors, seed) = (random.within(1..=3) * options.cluster.min(2), random.bits() % 1000);
+                let name = format!("{target} ({settings}, {multiprocessors} SMs, order {seed})");
                 (Target::Simulator { multiprocessors, seed }, name)
             }
-            Target::Cuda(_) => (target, format!("{target} ({warps} warps, {stages} stages)")),
+            Target::Cuda(_) => (target, format!("{target} ({settings})")),
             _ => (target, target.to_string()),
         };
         let failure = |problem, is_fatal| Failure { run: name.clone(), problem, is_fatal };
-        match run(program, target, Options { warps, stages, ..plan.options.clone() }) {
+        match run(program, target, options) {
             Ok(memory) => memory.compare(reference).map_err(|difference| failure(difference, false)),
             Err(error) => Err(failure(error.to_string(), matches!(error, Error::Driver { .. }))),
         }
     })
+}
+
+/// Sometimes asks for clusters, and sometimes switches transformations off. Also describes the options.
+fn vary(random: &Random, mut options: Options) -> (Options, String) {
+    let mut settings = format!("{} warps, {} stages", options.warps, options.stages);
+    if random.percent(35) {
+        options.cluster = 2;
+        settings += ", clusters of 2";
+    }
+    if options.disabled == Options::default().disabled && random.percent(35) {
+        let list = [(); 2].map(|()| random.pick(&SWITCHES)).join(",");
+        options.disabled = list.parse().expect("these are the names of transformations");
+        settings += &format!(", without {list}");
+    }
+    (options, settings)
 }
 
 fn run(program: &Program, target: Target, options: Options) -> Result<Memory<'_>, Error> {

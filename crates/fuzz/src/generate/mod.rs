@@ -9,6 +9,7 @@ mod emit;
 mod exact;
 mod matmul;
 mod mixed;
+mod network;
 mod tensor;
 
 use self::emit::Generator;
@@ -24,12 +25,14 @@ pub enum Family {
     Matmul,
     /// Loops with two dots and other work between them.
     Attention,
+    /// Many dots of one size, in nested loops and branches.
+    Network,
 }
 
 impl Family {
     pub fn of(seed: u64) -> Self {
         use Family::*;
-        [Mixed, Matmul, Indices, Mixed, Attention, Mixed, Matmul, Mixed][seed as usize % 8]
+        [Mixed, Matmul, Indices, Mixed, Attention, Network, Matmul, Mixed][seed as usize % 8]
     }
 }
 
@@ -40,6 +43,7 @@ pub fn generate(seed: u64) -> Program {
         Family::Indices => generator.mixed(mixed::INDICES, 8..=30),
         Family::Matmul => generator.matmul(),
         Family::Attention => generator.attention(),
+        Family::Network => generator.network(),
     };
     generator.finish(seed, grid)
 }
