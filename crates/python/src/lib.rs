@@ -2,6 +2,7 @@
 
 mod arrays;
 mod compiled;
+mod deep_gemm;
 mod dispatcher;
 mod errors;
 mod host;
@@ -21,6 +22,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arrays::DeviceArray>()?;
     module.add_class::<compiled::CompiledKernel>()?;
+    module.add_class::<deep_gemm::GemmCall>()?;
+    module.add_function(wrap_pyfunction!(deep_gemm::quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(deep_gemm::library_compilations, module)?)?;
     module.add_class::<dispatcher::Dispatcher>()?;
     module.add_function(wrap_pyfunction!(dispatcher::note_source_edit, module)?)?;
     module.add_class::<tuning::Backup>()?;

@@ -37,7 +37,7 @@ impl Torch {
         Some(Self { module: module.unbind(), tensor, elements, raw_stream, cuda_started: PyOnceLock::new() })
     }
 
-    pub(super) fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
+    pub fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
         crate::is_of_class(object, &self.tensor)
     }
 

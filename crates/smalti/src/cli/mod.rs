@@ -25,6 +25,12 @@ enum Action {
     },
     /// Print a kernel's tile IR, thread IR, PTX or C; needs no GPU
     Compile(compile::Request),
+    /// Time the kernel library beside its peers: `smalti bench gemm --help`
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// List what kernels can run on
     Devices,
     /// Show or clear the disk cache of machine code
@@ -50,7 +56,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
         }
     };
     let outcome = catch_panics(|| match action {
-        Action::Run { arguments } => run(python, &arguments),
+        Action::Run { arguments } => run(python, "smalti._run", &arguments),
+        Action::Bench { arguments } => run(python, "smalti._bench", &arguments),
         Action::Compile(request) => compile::compile(&request),
         Action::Devices => devices(),
         Action::Cache { action } => cache(action),
@@ -65,8 +72,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
     1
 }
 
-fn run(python: &OsStr, arguments: &[OsString]) -> Outcome {
-    let error = Command::new(python).args(["-m", "smalti._run"]).args(arguments).exec();
+fn run(python: &OsStr, module: &str, arguments: &[OsString]) -> Outcome {
+    let error = Command::new(python).args(["-m", module]).args(arguments).exec();
     Err(format!("cannot start {}: {error}", python.display()).into())
 }
 

@@ -1,0 +1,216 @@
+//! Chooses a GEMM's tiles from a model of their cost. Nothing is timed, so one shape always gets the same code.
+
+use std::cell::RefCell;
+use std::fmt::{self, Display};
+
+use rustc_hash::FxHashMap;
+
+use crate::BLOCK;
+
+/// The constants that a GEMM is compiled with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub(crate) rows: u64,
+    pub(crate) columns: u64,
+    /// The products of FP8 tiles that are in flight together.
+    pub(crate) depth: u64,
+    /// 2 if blocks run in pairs, and share the loads of one operand.
+    pub(crate) cluster: u64,
+    /// Whether successive tiles lie below each other, and so share b. Otherwise they share a.
+    pub(crate) down_first: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scaling {
+    /// bf16 operands.
+    None,
+    /// b has a scale for each 128 rows.
+    Blocks,
+    /// b has a scale for each row.
+    Rows,
+}
+
+/// All that the choice depends on, but for M.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub n: u64,
+    /// `None` if it is not a constant of the code.
+    pub k: Option<u64>,
+    /// The matrices of the masked form; otherwise 1.
+    pub batches: u64,
+    pub is_masked: bool,
+    /// In the contiguous form, the rows that surely have one group.
+    pub alignment: Option<u64>,
+    pub scaling: Scaling,
+    /// Whether TMA can move every tile as it lies, and the output is bf16 with nothing added.
+    pub is_regular: bool,
+    pub multiprocessors: u64,
+    pub may_cluster: bool,
+}
+
+/// The rows of each matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct Height {
+    pub capacity: u64,
+    pub expected: u64,
+}
+
+/// The best configurations for these M serve every M, which bounds the compilations for one N and K.
+const ANCHORS: [u64; 8] = [64, 128, 256, 512, 1024, 2048, 4096, 8192];
+/// A tile of any of these widths meets at most two blocks of b's scales.
+const WIDTHS: [u64; 11] = [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192];
+const TYPICAL_K: u64 = 4096;
+
+// Hopper, in bytes and cycles.
+const SHARED_BYTES: u64 = 225 * 1024;
+const MOST_STAGES: u64 = 8;
+const L2_BYTES_FOR_ONE: f64 = 56.0;
+const L2_BYTES_FOR_ALL: f64 = 4400.0;
+const LOAD_LATENCY: f64 = 1500.0;
+const PRODUCT_LATENCY: f64 = 130.0;
+
+impl Config {
+    /// For targets whose programs are not blocks of a GPU.
+    pub(crate) fn for_host(problem: &Problem) -> Self {
+        Self { rows: 64, columns: if problem.n > 64 { 128 } else { 64 }, depth: 1, cluster: 1, down_first: true }
+    }
+
+    /// The tiles of one matrix. Those of a cluster come in pairs.
+    pub(crate) fn tiles(&self, m: u64, n: u64) -> u64 {
+        let (down, across) = (m.div_ceil(self.rows), n.div_ceil(self.columns));
+        match self.down_first {
+            true => down.next_multiple_of(self.cluster) * across,
+            false => down * across.next_multiple_of(self.cluster),
+        }
+    }
+
+    /// The tiles across a band. The 132 or so that are in work at one time should cover nearly a square.
+    pub(crate) fn band(&self) -> u64 {
+        let (along, other) = if self.down_first { (self.rows, self.columns) } else { (self.columns, self.rows) };
+        if along > other { 8 } else { 16 }
+    }
+
+    /// The slots of each ring, as the compiler will find room for them beside the output's tile.
+    fn stages(&self) -> u64 {
+        let stage = (self.rows + self.columns + 8) * 128 * self.depth;
+        ((SHARED_BYTES - 2 * self.rows * self.columns) / stage).min(MOST_STAGES)
+    }
+
+    fn suits(&self, problem: &Problem) -> bool {
+        let Self { rows, columns, depth, cluster, down_first } = *self;
+        let is_scaled = problem.scaling != Scaling::None;
+        // A thread holds its part of the sum and of each product in flight, and a scale for each of its columns.
+        let slabs = rows.div_ceil(128);
+        let products = if is_scaled { depth } else { 0 } + u64::from(problem.scaling == Scaling::Rows);
+        let registers = columns / 2 * (slabs + products);
+        let is_deep_enough = is_scaled && rows <= 128 && problem.k.is_some_and(|k| k.div_ceil(BLOCK) % depth == 0);
+        registers <= if problem.is_regular && depth == 1 { 192 } else { 160 }
+            && self.stages() >= 3
+            && (columns <= 192 || !is_scaled)
+            && (depth == 1 || is_deep_enough && problem.is_regular)
+            && problem.alignment.is_none_or(|alignment| alignment.is_multiple_of(rows))
+            && (problem.is_regular || rows <= 128 && columns.is_power_of_two() && columns >= 32)
+            && if cluster > 1 { problem.may_cluster && problem.is_regular } else { down_first }
+    }
+
+    /// The cycles that the busiest multiprocessor takes.
+    fn cost(&self, problem: &Problem, height: Height) -> f64 {
+        // Blocks in a cluster cannot skip a tile. Counts scatter around what is expected, so some need one more.
+        let is_uneven = height.expected < height.capacity;
+        let tiles = problem.batches as f64
+            * match self.cluster {
+                1 if is_uneven => {
+                    let scattered = [2, 3, 4, 5, 6].map(|quarters| (height.expected * quarters).div_ceil(4));
+                    scattered.map(|m| self.tiles(m.min(height.capacity), problem.n) as f64).iter().sum::<f64>() / 5.0
+                }
+                _ => self.tiles(height.capacity, problem.n) as f64,
+            };
+        let multiprocessors = problem.multiprocessors as f64;
+        let waves = (tiles / multiprocessors).ceil();
+        let [rows, columns, depth, cluster] = [self.rows, self.columns, self.depth, self.cluster].map(|x| x as f64);
+
+        // One step takes 128 bytes of each row of both operands. A slab is 64 rows of the tile.
+        let slabs = rows / 64.0;
+        let slab = (2.0 * columns).max(64.0 + columns);
+        let shared_memory = slabs * (64.0 + columns) + rows + columns;
+        let (k_each, one_warpgroup) = match problem.scaling {
+            Scaling::None => (64, 0.0),
+            _ => {
+                let selects =
+                    if BLOCK.is_multiple_of(self.columns) { 0 } else { self.columns >> self.columns.trailing_zeros() };
+                let scaling = columns * 0.6 + 6.0 * selects as f64;
+                (BLOCK, (slabs / 2.0).ceil() * (slab + (PRODUCT_LATENCY + scaling) / depth + 30.0))
+            }
+        };
+        let arithmetic = (slabs * slab + 40.0).max(one_warpgroup).max(shared_memory);
+        let live_rows = rows.min(height.capacity as f64);
+        let fetched = if self.down_first { live_rows + columns / cluster } else { live_rows / cluster + columns };
+        let bandwidth = L2_BYTES_FOR_ONE.min(L2_BYTES_FOR_ALL / tiles.min(multiprocessors));
+        let loads = (128.0 * fetched / bandwidth).max(LOAD_LATENCY / (self.stages() as f64 * depth));
+        // Neither hides wholly behind the other.
+        let step = arithmetic.max(loads) + 0.15 * arithmetic.min(loads);
+
+        let steps = problem.k.unwrap_or(TYPICAL_K).div_ceil(k_each) as f64;
+        let epilogue = 300.0 + rows * columns / 32.0;
+        let pairing = if self.cluster > 1 { 1500.0 } else { 0.0 };
+        waves * (steps * step + epilogue) + pairing
+    }
+}
+
+impl Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.rows, self.columns)?;
+        if self.depth > 1 {
+            write!(f, " depth={}", self.depth)?;
+        }
+        if self.cluster > 1 {
+            write!(f, " multicast={}", if self.down_first { 'b' } else { 'a' })?;
+        }
+        Ok(())
+    }
+}
+
+impl Problem {
+    fn legal(&self) -> Vec<Config> {
+        let mut all = Vec::new();
+        for rows in [64, 128, 256] {
+            for columns in WIDTHS.into_iter().chain([256]) {
+                for depth in [1, 2, 4] {
+                    for (cluster, down_first) in [(1, true), (2, true), (2, false)] {
+                        all.push(Config { rows, columns, depth, cluster, down_first });
+                    }
+                }
+            }
+        }
+        all.retain(|config| config.suits(self));
+        all
+    }
+
+    /// Every configuration that can run, the cheapest first.
+    pub fn ranked(&self, height: Height) -> Vec<Config> {
+        let mut all = self.legal();
+        all.sort_by(|x, y| x.cost(self, height).total_cmp(&y.cost(self, height)));
+        all
+    }
+
+    pub fn choose(&self, height: Height) -> Config {
+        thread_local! {
+            static MENUS: RefCell<FxHashMap<Problem, Vec<Config>>> = RefCell::default();
+        }
+        MENUS.with_borrow_mut(|menus| self.cheapest(menus.entry(*self).or_insert_with(|| self.menu()), height))
+    }
+
+    fn menu(&self) -> Vec<Config> {
+        let legal = self.legal();
+        let mut heights = ANCHORS.map(|m| Height { capacity: m, expected: m }).to_vec();
+        if self.is_masked {
+            heights.extend([32, 128, 256, 1024].map(|m| Height { capacity: 8 * m, expected: m }));
+        }
+        heights.into_iter().map(|height| self.cheapest(&legal, height)).collect()
+    }
+
+    fn cheapest(&self, configs: &[Config], height: Height) -> Config {
+        let costs = configs.iter().map(|config| (config.cost(self, height), *config));
+        costs.min_by(|x, y| x.0.total_cmp(&y.0)).expect("64x64 suits every problem").1
+    }
+}

@@ -1,0 +1,93 @@
+"""DeepGEMM's interface, on Hopper GPUs and on CPUs: `from smalti import deep_gemm`."""
+
+from ._gemm import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
+    fp8_gemm_nn,
+    fp8_gemm_nt,
+    fp8_gemm_tn,
+    fp8_gemm_tt,
+    gemm_fp8_fp8_bf16_nt,
+    k_grouped_bf16_gemm_tn_contiguous,
+    k_grouped_fp8_gemm_nt_contiguous,
+    k_grouped_fp8_gemm_tn_contiguous,
+    m_grouped_bf16_gemm_nn_contiguous,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+    m_grouped_fp8_gemm_nn_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+    m_grouped_gemm_fp8_fp8_bf16_nt_contiguous,
+    m_grouped_gemm_fp8_fp8_bf16_nt_masked,
+    wgrad_gemm_fp8_fp8_fp32_nt,
+)
+from ._settings import (
+    get_mk_alignment_for_contiguous_layout,
+    get_num_sms,
+    get_pdl,
+    set_mk_alignment_for_contiguous_layout,
+    set_num_sms,
+    set_pdl,
+)
+from .utils import (
+    align,
+    calc_diff,
+    ceil_div,
+    get_mn_major_tma_aligned_tensor,
+    get_tma_aligned_size,
+    per_block_cast_to_fp8,
+    per_token_cast_to_fp8,
+    swiglu_cast_to_fp8,
+    transform_sf_into_required_layout,
+)
+
+# Names from earlier releases of DeepGEMM.
+cell_div = ceil_div
+fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+get_col_major_tma_aligned_tensor = get_mn_major_tma_aligned_tensor
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+__all__ = [
+    "align",
+    "bf16_gemm_nn",
+    "bf16_gemm_nt",
+    "bf16_gemm_tn",
+    "bf16_gemm_tt",
+    "calc_diff",
+    "ceil_div",
+    "cell_div",
+    "fp8_gemm_nn",
+    "fp8_gemm_nt",
+    "fp8_gemm_tn",
+    "fp8_gemm_tt",
+    "fp8_m_grouped_gemm_nt_masked",
+    "gemm_fp8_fp8_bf16_nt",
+    "get_col_major_tma_aligned_tensor",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_tensor",
+    "get_num_sms",
+    "get_pdl",
+    "get_tma_aligned_size",
+    "k_grouped_bf16_gemm_tn_contiguous",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "k_grouped_fp8_gemm_tn_contiguous",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_masked",
+    "per_block_cast_to_fp8",
+    "per_token_cast_to_fp8",
+    "set_mk_alignment_for_contiguous_layout",
+    "set_num_sms",
+    "set_pdl",
+    "swiglu_cast_to_fp8",
+    "transform_sf_into_required_layout",
+    "wgrad_gemm_fp8_fp8_fp32_nt",
+]
