@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 import torch
-from conftest import Target, needs_gpu
-from test_ptxas import PTXAS
 
+from conftest import ROOT, Target, needs_gpu
 from smalti import deep_gemm
 from smalti._native import GemmCall, library_compilations
+from test_ptxas import PTXAS
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 UNTOUCHED = -7.0
@@ -243,7 +243,9 @@ def test_k_grouped(device):
     def want(lhs, rhs):
         return c + torch.stack([x @ y.T for x, y in zip(lhs.split(ks, 1), rhs.split(ks, 1), strict=True)])
 
-    packed = [(torch.cat([part.flatten() for part in x.view(torch.uint8).split(ks, 1)]).view(FP8), s) for x, s in (a, b)]
+    packed = [
+        (torch.cat([part.flatten() for part in x.view(torch.uint8).split(ks, 1)]).view(FP8), s) for x, s in (a, b)
+    ]
     deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*packed, d, ks, indices(ks, device), c)
     check(d, want(restored(a, 1), restored(b, 1)))
     tall = [(x.T.contiguous(), s.T) for x, s in (a, b)]
@@ -265,7 +267,9 @@ def reference_cast(x, rows, power_of_two=False):
 def test_quantisation_is_exact(device, rows, power_of_two):
     x = (torch.randn(131, 300, device=device) * torch.logspace(-8, 3, 131, device=device)[:, None]).to(BF16)
     x[5] = 0
-    values, scales = (deep_gemm.per_token_cast_to_fp8 if rows == 1 else deep_gemm.per_block_cast_to_fp8)(x, power_of_two)
+    values, scales = (deep_gemm.per_token_cast_to_fp8 if rows == 1 else deep_gemm.per_block_cast_to_fp8)(
+        x, power_of_two
+    )
     want_values, want_scales = reference_cast(x, rows, power_of_two)
     assert torch.equal(values.float().cpu(), want_values.float()) and torch.equal(scales.cpu(), want_scales)
     assert rows == 128 or deep_gemm.get_mn_major_tma_aligned_tensor(scales) is scales
@@ -292,6 +296,9 @@ def test_all_m_take_few_compilations(full_chip):
     for m in [*range(1, 70), *range(70, 8192, 61), 8192]:
         empty_call(m, 4096, 4096).compile()
     assert 1 < library_compilations() - before <= 8
+    for m in range(1, 8192, 37):
+        empty_call(m, 4096, 4096, pitch=m).compile()
+    assert library_compilations() - before <= 16
 
 
 @pytest.mark.skipif(not PTXAS, reason="no ptxas")
@@ -329,3 +336,15 @@ def test_a_bad_argument_is_named(name, spoil, error, message):
     with pytest.raises(error, match=message):
         deep_gemm.m_grouped_fp8_gemm_nt_masked(**arguments | {name: spoil(arguments[name])})
     assert (d == UNTOUCHED).all()
+
+
+def test_the_example_on_two_ranks(python):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = python(*torchrun, ROOT / "examples/moe.py", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout.count("of 2 on cpu: both forms agree") == 2
+
+
+def test_the_benchmark_reports_each_case(python):
+    done = python("-m", "smalti", "bench", "gemm", "dense:64x256x512", "ragged:4x20x256x256", "--sweep=1")
+    errors = [float(error) for error in re.findall(r"smalti .* error (\S+)", done.stdout)]
+    assert len(errors) == 2 and max(errors) < 2e-3 and done.stdout.count("the pick has") == 2

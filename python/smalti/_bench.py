@@ -142,7 +142,9 @@ def measure(kind: str, groups: int, m: int, n: int, k: int, device: str, sweep: 
     for index, config in enumerate(configs[1 : sweep + 1], 1):
         times.append(report(f"       {config}", functools.partial(Inputs.run_config, index=index)))
     if sweep:
-        print(f"  the pick has {min(times) / times[0]:.0%} of the speed of the best, {configs[times.index(min(times))]}")
+        print(
+            f"  the pick has {min(times) / times[0]:.0%} of the speed of the best, {configs[times.index(min(times))]}"
+        )
 
 
 def parse_case(text: str) -> tuple[str, list[int]]:
@@ -158,7 +160,9 @@ def parse_case(text: str) -> tuple[str, list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="smalti bench", description=__doc__)
     parser.add_argument("benchmark", choices=["gemm"])
-    parser.add_argument("cases", nargs="*", type=parse_case, help="such as dense:64x4096x7168 or masked:4x256x7168x2048")
+    parser.add_argument(
+        "cases", nargs="*", type=parse_case, help="such as dense:64x4096x7168 or masked:4x256x7168x2048"
+    )
     parser.add_argument("--sweep", type=int, default=0, metavar="N", help="also time the cost model's next N choices")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -127,6 +127,10 @@ impl Config {
             };
         let multiprocessors = problem.multiprocessors as f64;
         let waves = (tiles / multiprocessors).ceil();
+        // The expected count is only a guess, so much work must never be done blindly.
+        if problem.is_masked && self.cluster > 1 && waves > 2.0 {
+            return f64::INFINITY;
+        }
         let [rows, columns, depth, cluster] = [self.rows, self.columns, self.depth, self.cluster].map(|x| x as f64);
 
         // One step takes 128 bytes of each row of both operands. A slab is 64 rows of the tile.
@@ -212,5 +216,49 @@ impl Problem {
     fn cheapest(&self, configs: &[Config], height: Height) -> Config {
         let costs = configs.iter().map(|config| (config.cost(self, height), *config));
         costs.min_by(|x, y| x.0.total_cmp(&y.0)).expect("64x64 suits every problem").1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn dense(n: u64, k: u64) -> Problem {
+        Problem {
+            n,
+            k: Some(k),
+            batches: 1,
+            is_masked: false,
+            alignment: None,
+            scaling: Scaling::Blocks,
+            is_regular: true,
+            multiprocessors: 132,
+            may_cluster: true,
+        }
+    }
+
+    fn full(m: u64) -> Height {
+        Height { capacity: m, expected: m }
+    }
+
+    #[test]
+    fn no_tile_meets_three_blocks_of_scales() {
+        for width in WIDTHS {
+            assert!((0..BLOCK).all(|tile| tile * width % BLOCK + width <= 2 * BLOCK), "{width}");
+        }
+    }
+
+    #[test]
+    fn an_odd_width_is_chosen_where_it_fills_the_chip() {
+        let config = dense(2112, 7168).choose(full(4096));
+        assert!(!config.columns.is_power_of_two(), "{config}");
+    }
+
+    #[test]
+    fn a_large_masked_gemm_can_skip_tiles_whatever_is_expected() {
+        let problem = Problem { batches: 32, is_masked: true, ..dense(4096, 2048) };
+        for m in [64, 500, 4096] {
+            assert_eq!(problem.choose(full(m)).cluster, 1);
+        }
     }
 }

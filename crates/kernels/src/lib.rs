@@ -1,6 +1,27 @@
 //! Block-scaled FP8 and bf16 GEMMs, dense and grouped, and the quantisation that feeds them.
 //!
 //! The kernels are the tile programs beside this file. The Rust checks the arguments, chooses the tiles and launches.
+//!
+//! ```
+//! use smalti_kernels::{DType, Gemm, Stream, Tensor};
+//! use smalti_runtime::{Buffer, Target};
+//!
+//! let target = Target::best()?;
+//! // 0x38 is 1 in E4M3.
+//! let ones = Buffer::from_bytes(target, &[0x38; 128])?;
+//! let half = Buffer::from_bytes(target, &0.5f32.to_le_bytes())?;
+//! let result = Buffer::from_bytes(target, &[0; 4])?;
+//! let view = |buffer: &Buffer, element, shape| Tensor::contiguous(buffer.addresses().start, element, shape);
+//! let (row, scale) = (view(&ones, DType::FP8E4NV, &[1, 128]), view(&half, DType::FP32, &[1, 1]));
+//! let d = view(&result, DType::FP32, &[1, 1]);
+//!
+//! let mut gemm = Gemm::new(&row, &row, &d);
+//! gemm.scales = Some([&scale, &scale]);
+//! // SAFETY: each view lies within its buffer, which is the target's.
+//! unsafe { gemm.launch(target, Stream::default())? };
+//! assert_eq!(result.to_bytes()?, 32f32.to_le_bytes());
+//! # Ok::<(), smalti_kernels::Error>(())
+//! ```
 
 mod config;
 mod gemm;
