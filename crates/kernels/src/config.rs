@@ -101,15 +101,16 @@ impl Config {
         let is_scaled = problem.scaling != Scaling::None;
         // A thread holds its part of the sum and of each product in flight, and a scale for each of its columns.
         let slabs = rows.div_ceil(128);
-        let products = if is_scaled { depth } else { 0 } + u64::from(problem.scaling == Scaling::Rows);
-        let registers = columns / 2 * (slabs + products);
+        let products = if is_scaled { depth } else { 0 };
+        let registers =
+            columns / 2 * (slabs + products) + if problem.scaling == Scaling::Rows { columns / 4 } else { 0 };
         let is_deep_enough = is_scaled && rows <= 128 && problem.k.is_some_and(|k| k.div_ceil(BLOCK) % depth == 0);
         registers <= if problem.is_regular && depth == 1 { 192 } else { 160 }
             && self.stages() >= 3
             && (columns <= 192 || !is_scaled)
             && (depth == 1 || is_deep_enough && problem.is_regular)
             && problem.alignment.is_none_or(|alignment| alignment.is_multiple_of(rows))
-            && (problem.is_regular || rows <= 128 && columns.is_power_of_two() && columns >= 32)
+            && (problem.is_regular || rows <= 128 && [32, 64, 128].contains(&columns))
             && if cluster > 1 { problem.may_cluster && problem.is_regular } else { down_first }
     }
 
@@ -151,6 +152,8 @@ impl Config {
         let fetched = if self.down_first { live_rows + columns / cluster } else { live_rows / cluster + columns };
         let bandwidth = L2_BYTES_FOR_ONE.min(L2_BYTES_FOR_ALL / tiles.min(multiprocessors));
         let loads = (128.0 * fetched / bandwidth).max(LOAD_LATENCY / (self.stages() as f64 * depth));
+        // One warp starts all the copies, in about twice as many instructions for a pair.
+        let loads = loads.max(190.0 * cluster);
         // Neither hides wholly behind the other.
         let step = arithmetic.max(loads) + 0.15 * arithmetic.min(loads);
 

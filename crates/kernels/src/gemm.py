@@ -56,7 +56,7 @@ def scaled_product(lhs, rhs, scales, step, left, N, K, BN: tl.constexpr, B_ROWS:
 
 @smalti.jit
 def gemm(a, a_g, a_m, a_k, b, b_g, b_n, b_k, sa, sa_g, sa_m, sa_k, sb, sb_g, sb_n, sb_k, c, c_g, c_m, c_n,
-         d, d_g, d_m, d_n, owners, counts, groups, M, N, K, B_ROWS: tl.constexpr,
+         d, d_g, d_m, d_n, owners, counts, groups, M, N, K, STEPS, B_ROWS: tl.constexpr,
          BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPTH: tl.constexpr,
          CLUSTER: tl.constexpr, DOWN_FIRST: tl.constexpr, BAND: tl.constexpr):
     """Each array comes with its strides. `owners` makes the form contiguous, and `counts` makes it masked.
@@ -84,7 +84,7 @@ def gemm(a, a_g, a_m, a_k, b, b_g, b_n, b_k, sa, sa_g, sa_m, sa_k, sb, sb_g, sb_
             else:
                 tile_n, tile_m = place(tile, tiles_n, tiles_m, BAND)
             top, left = tl.maximum(tile_m, 0) * BM, tl.maximum(tile_n, 0) * BN
-            m, n, steps = top + tl.arange(0, BM), left + tl.arange(0, BN), tl.cdiv(K, BK)
+            m, n, steps = top + tl.arange(0, BM), left + tl.arange(0, BN), STEPS
             if owners is not None:
                 owner = tl.load(owners + top, mask=top < M, other=-1)
                 is_owned = (owner >= 0) & (owner < groups)

@@ -222,11 +222,15 @@ impl<'a> Gemm<'a> {
         call.pointer(if let Grouping::Masked { counts, .. } = self.grouping { Some(counts) } else { None });
         call.size(groups, 1);
         call.size(height.capacity, 1);
-        for (size, is_constant) in [(n, self.settings.constant_n), (k, self.settings.constant_k)] {
-            if is_constant { call.constant(size) } else { call.size(size, 16) }
+        let step = 128 / self.a.element_bytes();
+        // K stays a run-time bound even where the steps are a constant. That makes it an axis of the tensor maps, so
+        // the producer only counts along it, and forms no addresses.
+        for (size, is_constant, divisor) in
+            [(n, self.settings.constant_n, 16), (k, false, 16), (k.div_ceil(step), self.settings.constant_k, 1)]
+        {
+            if is_constant { call.constant(size) } else { call.size(size, divisor) }
         }
         let Config { rows, columns, depth, cluster, down_first } = config;
-        let step = 128 / self.a.element_bytes();
         for constant in [self.scale_rows, rows, columns, step, depth, cluster, down_first.into(), config.band()] {
             call.constant(constant);
         }
