@@ -141,7 +141,3 @@ fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> 
         recipe,
     })
 }
-
-fn exp(name: &str) -> bool {
-    std::env::var("X").is_ok_and(|x| x.split(',').any(|n| n == name))
-}

@@ -149,11 +149,6 @@ impl<'a> Lower<'a> {
         Self {
             // A fresh mbarrier lets a wait on parity 1 through, so whoever fills an area first finds it empty.
             staging_parity: code.copy(RegClass::B32, imm(u32::from(role == Role::Consumer))),
-            base: {
-                let b = code.pure(simt::Op::Special(Special::SharedBase), &[], RegClass::B32);
-                let b = code.shuffle(ShuffleMode::Index, Scalar::I32, b, imm(0));
-                code.within(b, !0x3ff)
-            },
             thread: code.remainder(thread, threads),
             warp: code.remainder(warp, threads / plan.team.lanes),
             program_id: [0, 1, 2].map(|axis| special(code, Special::BlockId(axis))),

@@ -86,7 +86,7 @@ struct Lower<'a> {
     thread: Operand,
     /// This warp's number within its role, in a form that the assembler knows to be uniform.
     warp: Operand,
-    base: Operand,
+
     program_id: [Operand; 3],
     num_programs: [Operand; 3],
     /// The program of the other block of a cluster, and whether values are being worked out as it sees them.
@@ -193,7 +193,7 @@ impl Lower<'_> {
 
     fn shared(&mut self, offset: u32) -> Operand {
         let base = self.code.pure(simt::Op::Special(simt::Special::SharedBase), &[], RegClass::B32);
-        let base = if crate::exp("base") { self.base } else { base };
+
         self.code.add(base, crate::code::imm(offset))
     }
 

@@ -357,13 +357,6 @@ impl Lower<'_> {
         };
         let flying = self.in_flight.iter().map(stays).collect::<Option<Vec<usize>>>();
         let Some(flying) = flying.filter(|flying| !flying.is_empty() && self.plan.keeps_in_flight) else {
-            if crate::exp("pin")
-                && let Some(slot) = self.in_flight.last().and_then(|flight| flight.releases.first())
-                && self.in_flight.iter().any(|f| f.reads_registers)
-            {
-                let inputs = [slot.full, slot.parity];
-                self.code.effect(simt::Op::MbarrierWait, &inputs);
-            }
             self.await_all();
             return Vec::new();
         };
