@@ -82,7 +82,7 @@ impl Lower<'_> {
         let others: Vec<_> = tail.iter().map(&mut others).collect();
         let (per_slab, mut flight) = (mma.columns as usize / 2, Some(flight));
         let part: Vec<Reg> = (0..per_slab).map(|_| self.code.variable(RegClass::B32)).collect();
-        let mut results = Vec::new();
+        let (mut results, class) = (Vec::new(), RegClass::of(func.ty(chain[chain.len() - 1]).elem));
         for slab in 0..mma.slabs {
             self.issue(dot, &inputs, slab..slab + 1, &part, true);
             match flight.take_if(|_| slab + 1 == mma.slabs) {
@@ -98,12 +98,14 @@ impl Lower<'_> {
             self.code.open();
             for &partial in &part {
                 let number = results.len();
-                results.push(tail.iter().zip(&others).fold(Operand::Reg(partial), |chained, (&inst, others)| {
+                let result = tail.iter().zip(&others).fold(Operand::Reg(partial), |chained, (&inst, others)| {
                     self.apply(
                         inst,
                         others.iter().map(|other| other.as_ref().map_or(chained, |regs| regs[number])).collect(),
                     )
-                }));
+                });
+                // A copy, so that no later folding looks through the result at `partial`.
+                results.push(Operand::Reg(self.code.copy(class, result)));
             }
             self.code.close_if(TRUE);
         }

@@ -1,0 +1,26 @@
+"""Kernels on which a Hopper schedule could easily hang or go wrong."""
+
+import torch
+
+import smalti
+import smalti.language as tl
+
+
+def small(*shape, device, dtype=torch.float16):
+    """Small whole numbers, so that every product and sum is exact."""
+    return torch.randint(-2, 3, shape).to(dtype).to(device)
+
+
+@smalti.jit
+def recurrence(x, w, out, steps):
+    i, j = tl.arange(0, 256)[:, None], tl.arange(0, 32)
+    h = tl.load(x + i * 32 + j[None, :])
+    for t in range(steps):
+        h = tl.dot(h, tl.load(w + t * 1024 + j[:, None] * 32 + j[None, :])).to(tl.float16)
+    tl.store(out + i * 32 + j[None, :], h)
+
+
+def test_a_tall_dot_that_is_only_rounded(target):
+    x, w, out = small(256, 32, device=target), small(2, 32, 32, device=target), small(256, 32, device=target)
+    recurrence[(1,)](x, w, out, 2)
+    assert torch.equal(out.float(), x.float() @ w[0].float() @ w[1].float())
