@@ -24,3 +24,19 @@ def test_a_tall_dot_that_is_only_rounded(target):
     x, w, out = small(256, 32, device=target), small(2, 32, 32, device=target), small(256, 32, device=target)
     recurrence[(1,)](x, w, out, 2)
     assert torch.equal(out.float(), x.float() @ w[0].float() @ w[1].float())
+
+
+@smalti.jit
+def three_projections(x, w, out):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    h = tl.load(x + tile) * 2
+    first = tl.dot(h, tl.load(w + tile).T)
+    second = tl.dot(h, tl.load(w + 4096 + tile))
+    third = tl.dot(h, tl.load(w + 8192 + tile))
+    tl.store(out + tile, first * second * third)
+
+
+def test_a_ring_comes_round_to_a_slot_that_a_dot_still_reads(target):
+    x, out, *_ = w = small(5, 64, 64, device=target, dtype=torch.float32)
+    three_projections[(1,)](x, w[2:], out)
+    assert torch.equal(out, (2 * x @ w[2].T) * (2 * x @ w[3]) * (2 * x @ w[4]))

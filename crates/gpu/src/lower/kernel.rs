@@ -243,8 +243,11 @@ impl<'a> Lower<'a> {
             self.bound[param] = Some([self.code.within(value, !(u64::from(func.params[index].divisor) - 1))].into());
         }
         let parity = imm(u32::from(self.role == Role::Producer));
-        let mut cursor =
-            |_| Cursor { stage: self.code.copy(RegClass::B32, imm(0)), parity: self.code.copy(RegClass::B32, parity) };
+        let mut cursor = |_| Cursor {
+            stage: self.code.copy(RegClass::B32, imm(0)),
+            parity: self.code.copy(RegClass::B32, parity),
+            taken: 0,
+        };
         self.cursors = plan.rings.iter().map(&mut cursor).collect();
         match &plan.persistence {
             Some(persistence) => self.stay(persistence, slots),

@@ -11,11 +11,15 @@ use crate::code::{TRUE, imm};
 pub struct Cursor {
     pub stage: Reg,
     pub parity: Reg,
+    /// How many places in the code take a slot before this one.
+    pub taken: u32,
 }
 
 #[derive(Clone)]
 pub struct Slot {
     pub channel: usize,
+    /// Its cursor's `taken`. With no control flow between two slots, the difference is their distance in the ring.
+    number: u32,
     /// The addresses of its two mbarriers and of its tiles.
     pub full: Operand,
     pub empty: Operand,
@@ -48,7 +52,8 @@ impl Lower<'_> {
         };
         let (full, empty) = (at(place.barriers, 8), at(place.barriers + 8 * place.stages, 8));
         let tiles = place.offsets.iter().zip(sizes).map(|(&offset, &size)| at(offset, size)).collect();
-        Slot { channel, full, empty, tiles, parity }
+        self.cursors[ring].taken += 1;
+        Slot { channel, number: cursor.taken, full, empty, tiles, parity }
     }
 
     /// Takes a load's tile from its ring. Returns false if it has none.
@@ -59,10 +64,10 @@ impl Lower<'_> {
         let loads = &channels[channel].loads;
         if position == 0 {
             // The producer cannot fill a slot that our own unfinished dots still hold.
-            let held = self.in_flight.iter().flat_map(|flight| &flight.releases);
-            if held.filter(|slot| channels[slot.channel].ring == channels[channel].ring).count() as u32
-                >= self.stages(channel)
-            {
+            let (ring, stages) = (channels[channel].ring, self.stages(channel));
+            let is_next =
+                |slot: &Slot| channels[slot.channel].ring == ring && slot.number + stages <= self.cursors[ring].taken;
+            if self.in_flight.iter().flat_map(|flight| &flight.releases).any(is_next) {
                 self.await_all();
             }
             let slot = self.advance(channel);
