@@ -40,3 +40,21 @@ def test_a_ring_comes_round_to_a_slot_that_a_dot_still_reads(target):
     x, out, *_ = w = small(5, 64, 64, device=target, dtype=torch.float32)
     three_projections[(1,)](x, w[2:], out)
     assert torch.equal(out, (2 * x @ w[2].T) * (2 * x @ w[3]) * (2 * x @ w[4]))
+
+
+@smalti.jit
+def nested_sums(a, b, out, outer_trips, inner_trips):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    inner, outer = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
+    for t in range(outer_trips):
+        for k in range(inner_trips):
+            inner += tl.dot(tl.load(a + k * 4096 + tile), tl.load(b + k * 4096 + tile))
+        outer += tl.dot(tl.load(b + t * 4096 + tile), tl.load(a + t * 4096 + tile))
+    tl.store(out + tile, inner - outer)
+
+
+def test_an_outer_loop_shares_its_ring_with_an_inner_one(target):
+    a, b = small(2, 10, 64, 64, device=target)
+    out = torch.zeros(64, 64, device=target)
+    nested_sums[(1,)](a, b, out, 3, 10)
+    assert torch.equal(out, 3 * (a.float() @ b.float()).sum(0) - (b.float() @ a.float())[:3].sum(0))

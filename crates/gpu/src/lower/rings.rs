@@ -121,6 +121,15 @@ impl Lower<'_> {
         self.code.emit(guard, simt::Op::MbarrierArrive, &[], &[mbarrier]);
     }
 
+    /// Whether a channel's slot may be held through the next trip of `body` without its ring coming round to it.
+    pub(super) fn may_lag(&self, channel: usize, body: Block) -> bool {
+        let (structure, channels) = (self.structure, &self.plan.channels);
+        let span = structure.span(structure.owner(body).expect("it is a loop's body"));
+        let sharers = channels.iter().filter(|other| other.ring == channels[channel].ring);
+        self.stages(channel) > 1
+            && sharers.filter(|other| span.contains(&structure.span(other.last_use).start)).count() == 1
+    }
+
     /// For each channel of a loop's body, a variable for the slot of the trip before; 0 while there is none.
     pub(super) fn lagging_slots(&mut self, body: Block) -> Vec<(usize, Reg)> {
         let (plan, structure) = (self.plan, self.structure);

@@ -354,7 +354,7 @@ impl Lower<'_> {
             let one = carried.iter().find(|one| one.variables == flight.accumulators)?;
             let last = self.in_flight.iter().rfind(|other| other.accumulators == flight.accumulators)?;
             let is_only_yielded = last.result == yields[one.index] && self.structure.uses(last.result).len() == 1;
-            let has_room = flight.releases.iter().all(|slot| self.stages(slot.channel) > 1);
+            let has_room = flight.releases.iter().all(|slot| self.may_lag(slot.channel, body));
             (is_only_yielded && has_room && !flight.reads_registers && flight.scratch.is_empty()).then_some(one.index)
         };
         let flying = self.in_flight.iter().map(stays).collect::<Option<Vec<usize>>>();
