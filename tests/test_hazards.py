@@ -58,3 +58,24 @@ def test_an_outer_loop_shares_its_ring_with_an_inner_one(target):
     out = torch.zeros(64, 64, device=target)
     nested_sums[(1,)](a, b, out, 3, 10)
     assert torch.equal(out, 3 * (a.float() @ b.float()).sum(0) - (b.float() @ a.float())[:3].sum(0))
+
+
+@smalti.jit
+def chosen_half(a, b, out, flags, trips, half):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    first = 0
+    if tl.program_id(0) % 2 == 0:
+        tl.store(flags + tl.program_id(0), 1)
+        first = half
+    total = tl.zeros((64, 64), tl.float32)
+    for k in range(trips):
+        total += tl.dot(tl.load(a + k * 4096 + tile), tl.load(b + first + k * 4096 + tile))
+    tl.store(out + tl.program_id(0) * 4096 + tile, total)
+
+
+def test_the_blocks_of_a_cluster_take_different_branches(target, monkeypatch):
+    monkeypatch.setenv("SMALTI_SIM_SMS", "2")
+    a, b = small(2, 64, 64, device=target), small(2, 2, 64, 64, device=target)
+    out, flags = torch.zeros(2, 64, 64, device=target), torch.zeros(2, dtype=torch.int32, device=target)
+    chosen_half[(2,)](a, b, out, flags, 2, 8192, num_ctas=2)
+    assert torch.equal(out, (a.float() @ b.float()).sum(1).flip(0))

@@ -279,10 +279,11 @@ impl Planner<'_, '_> {
         let values: Vec<Value> = slice.values.iter().collect();
         // A block cannot work out what the other carries through a loop, unless it is the same for both.
         let (func, structure) = (self.func, self.structure);
+        let control = |inst: Inst| func[inst].args.iter().copied().take(if func[inst].op == Op::For { 3 } else { 1 });
         let mut carried = values
             .iter()
             .filter_map(|&value| structure.carrier(value))
-            .flat_map(|(inst, index)| structure.tied(inst, index));
+            .flat_map(|(inst, index)| structure.tied(inst, index).into_iter().chain(control(inst)));
         let is_common = |value| {
             func.producer(value).is_none() || structure.carrier(value).is_some() || host_value(func, value).is_some()
         };
