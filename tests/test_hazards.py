@@ -79,3 +79,11 @@ def test_the_blocks_of_a_cluster_take_different_branches(target, monkeypatch):
     out, flags = torch.zeros(2, 64, 64, device=target), torch.zeros(2, dtype=torch.int32, device=target)
     chosen_half[(2,)](a, b, out, flags, 2, 8192, num_ctas=2)
     assert torch.equal(out, (a.float() @ b.float()).sum(1).flip(0))
+
+
+def test_threads_finish_reading_a_slot_before_tma_may_refill_it(monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")
+    w = torch.zeros(5, 64, 64)
+    ptx = three_projections[(1,)](w[0], w[2:], w[1]).asm["ptx"]
+    after_reads = ptx[ptx.rindex("ld.shared") :]
+    assert after_reads.index("fence.proxy.async") < after_reads.index("mbarrier.arrive")

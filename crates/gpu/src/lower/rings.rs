@@ -95,7 +95,15 @@ impl Lower<'_> {
     pub(super) fn release_after(&mut self, inst: Inst) {
         for channel in (0..self.plan.channels.len()).filter(|&channel| self.plan.channels[channel].last_use == inst) {
             let Some(slot) = self.slots[channel].take() else { continue };
-            match self.in_flight.iter_mut().rfind(|flight| flight.channels.contains(&channel)) {
+            let reader = self.in_flight.iter_mut().rfind(|flight| flight.channels.contains(&channel));
+            // With no whole WGMMA between them, the arrival and the next TMA copy can overtake the threads' reads.
+            let is_prompt = reader.is_none() || !self.plan.dots.contains_key(&inst);
+            if is_prompt
+                && self.plan.channels[channel].loads.iter().any(|load| load.to_registers && load.transfer.is_some())
+            {
+                self.code.effect(simt::Op::FenceAsyncProxy, &[]);
+            }
+            match reader {
                 Some(flight) => flight.releases.push(slot),
                 None => self.release(slot.empty, TRUE),
             }
