@@ -87,3 +87,18 @@ def test_threads_finish_reading_a_slot_before_tma_may_refill_it(monkeypatch):
     ptx = three_projections[(1,)](w[0], w[2:], w[1]).asm["ptx"]
     after_reads = ptx[ptx.rindex("ld.shared") :]
     assert after_reads.index("fence.proxy.async") < after_reads.index("mbarrier.arrive")
+
+
+@smalti.jit
+def add_products(a, b, out, trips):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    for k in range(trips):
+        tl.atomic_add(out + tile, tl.dot(tl.load(a + k * 4096 + tile), tl.load(b + k * 4096 + tile)))
+
+
+def test_loads_run_ahead_of_atomic_sums_into_another_array(monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")
+    a, b, out = small(3, 64, 64, device="cpu"), small(3, 64, 64, device="cpu"), torch.zeros(64, 64)
+    assert "tma-loads=2" in add_products[(1,)](a, b, out, 3).schedule
+    assert torch.equal(out, (a.float() @ b.float()).sum(0))
+    assert "tma-loads=1" in add_products[(1,)](a, b, b, 3).schedule

@@ -14,6 +14,15 @@ pub struct Access {
     pub writes: bool,
 }
 
+impl Access {
+    /// An atomic whose result is unused tells its program nothing, so it can change only reads of its own array.
+    pub fn as_seen_by_reads(self, structure: &Structure) -> Self {
+        let data = &structure.func[self.inst];
+        let is_blind = matches!(data.op, Op::Atomic { .. }) && structure.uses(data.results[0]).is_empty();
+        if is_blind { Self { root: root(structure, data.args[0]), ..self } } else { self }
+    }
+}
+
 /// Every access to global memory, in program order. One that may synchronise with another program counts as a write
 /// to everything.
 pub fn accesses(structure: &Structure) -> Vec<Access> {

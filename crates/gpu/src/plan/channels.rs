@@ -244,7 +244,7 @@ impl Planner<'_, '_> {
         {
             for write in self.accesses.iter().filter(|access| access.writes) {
                 let matters = read.inst != access || read.writes || structure.may_precede(write.inst, access);
-                if matters && alias::may_alias(self.oracle, read, write) {
+                if matters && alias::may_alias(self.oracle, read, &write.as_seen_by_reads(structure)) {
                     return Err(format!("the access on line {} may change what it reads", func[write.inst].loc.line));
                 }
             }
