@@ -102,3 +102,21 @@ def test_loads_run_ahead_of_atomic_sums_into_another_array(monkeypatch):
     assert "tma-loads=2" in add_products[(1,)](a, b, out, 3).schedule
     assert torch.equal(out, (a.float() @ b.float()).sum(0))
     assert "tma-loads=1" in add_products[(1,)](a, b, b, 3).schedule
+
+
+@smalti.jit
+def gathered_pairs(q, k, v, rows, out, trips):
+    i = tl.arange(0, 64)
+    query, total = tl.load(q + i[:, None] * 64 + i[None, :]), tl.zeros((64, 64), tl.float32)
+    for t in range(trips):
+        tile = tl.load(rows + t * 64 + i)[:, None] * 64 + i[None, :]
+        total += tl.dot(tl.dot(query, tl.load(k + tile).T).to(tl.float16), tl.load(v + tile))
+    tl.store(out + i[:, None] * 64 + i[None, :], total)
+
+
+def test_a_skewed_loop_still_gathers_both_operands_ahead(monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")
+    (q, k, v), rows, out = small(3, 256, 64, device="cpu"), torch.randperm(256).int(), torch.zeros(64, 64)
+    compiled = gathered_pairs[(1,)](q, k, v, rows, out, 4)
+    assert torch.equal(out, q[:64].float() @ k.float().T @ v.float())
+    assert "skewed" in compiled.schedule and "not pipelined" not in str(compiled.remarks)

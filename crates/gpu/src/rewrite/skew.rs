@@ -10,7 +10,7 @@
 //! ```
 
 use rustc_hash::FxHashSet;
-use smalti_ir::{BinaryOp, Block, Builder, CompareOp, Func, Inst, Op, Value};
+use smalti_ir::{BinaryOp, Block, Builder, CompareOp, Func, Inst, Op, Scalar, Value};
 use smalti_opt::edit::{ValueMap, clone_inst};
 use smalti_opt::view::Views;
 
@@ -102,11 +102,19 @@ fn cut(structure: &Structure, inst: Inst, dots: &[Inst]) -> Option<Cut> {
     delayed.remove(&inst);
 
     let operand = mma::source(func, last, 1).value;
+    let is_index = |value: Value| {
+        let ty = func.ty(value);
+        !ty.is_scalar()
+            && structure.is_addressable(value)
+            && matches!(ty.elem, Scalar::I1 | Scalar::I32 | Scalar::I64 | Scalar::Ptr)
+    };
     let (mut back, mut crossing) = (Vec::new(), Vec::new());
     let mut needed: FxHashSet<Value> = FxHashSet::default();
     for &inst in insts.iter().rev() {
         let data = &func[inst];
         let is_repeated = data.results.iter().all(|&result| match data.op {
+            // Indices that are carried could not be worked out by the producer.
+            _ if is_index(result) => true,
             Op::Load(_) => result == operand && structure.uses(result).len() == 1,
             _ => data.regions.is_empty() && !structure.is_placed(result),
         });
