@@ -120,3 +120,18 @@ def test_a_skewed_loop_still_gathers_both_operands_ahead(monkeypatch):
     compiled = gathered_pairs[(1,)](q, k, v, rows, out, 4)
     assert torch.equal(out, q[:64].float() @ k.float().T @ v.float())
     assert "skewed" in compiled.schedule and "not pipelined" not in str(compiled.remarks)
+
+
+@smalti.jit
+def used_both_ways(a, b, out):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    x, y = tl.load(a + tile), tl.load(b + tile)
+    p = tl.dot(x, y).to(tl.float16)
+    tl.store(out + tile, tl.dot(p, y) - tl.dot(p.T, x))
+
+
+def test_an_operand_in_registers_is_also_transposed(target):
+    (a, b), out = small(2, 64, 64, device=target), torch.zeros(64, 64, device=target)
+    used_both_ways[(1,)](a, b, out)
+    p = a.float() @ b.float()
+    assert torch.equal(out, p @ b.float() - p.T @ a.float())

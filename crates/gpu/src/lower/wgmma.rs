@@ -15,6 +15,7 @@ use crate::code::{FALSE, TRUE, imm};
 use crate::layout::Layout;
 use crate::panels::Panels;
 use crate::plan::mma::{self, GROUP_THREADS, Mma, SLAB_ROWS, STEP_BYTES};
+use crate::structure::Use;
 
 /// An operand in shared memory.
 #[derive(Clone)]
@@ -182,7 +183,18 @@ impl Lower<'_> {
 
     fn fragments(&mut self, dot: Inst, layout: &Layout) -> Vec<Operand> {
         let value = self.func[dot].args[0];
-        self.registers(value, layout).chunks(2).map(|pair| self.code.pack(self.func.ty(value).elem, pair)[0]).collect()
+        // A WGMMA owns its fragments until it is done, so it gets copies of any that other work may read meanwhile.
+        let is_shared = self
+            .structure
+            .uses(value)
+            .iter()
+            .any(|used| matches!(used, Use::Arg(user, side) if *side > 0 || !self.plan.dots.contains_key(user)));
+        let regs = self.registers(value, layout);
+        let word = |pair| {
+            let word = self.code.pack(self.func.ty(value).elem, pair)[0];
+            if is_shared { Operand::Reg(self.code.copy(RegClass::B32, word)) } else { word }
+        };
+        regs.chunks(2).map(word).collect()
     }
 
     /// Writes an operand to scratch space, with whichever axis contiguous its registers favour.
