@@ -135,3 +135,16 @@ def test_an_operand_in_registers_is_also_transposed(target):
     used_both_ways[(1,)](a, b, out)
     p = a.float() @ b.float()
     assert torch.equal(out, p @ b.float() - p.T @ a.float())
+
+
+@smalti.jit
+def short_tiles(a, b, out, M):
+    m, i = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, 64)
+    product = tl.dot(tl.load(a + m * 64 + i[None, :], mask=m < M), tl.load(b + i[:, None] * 64 + i[None, :]))
+    tl.store(out + m * 64 + i[None, :], product, mask=m < M)
+
+
+def test_a_tile_shorter_than_a_wgmma_stores_only_its_own_rows(target):
+    a, b, out = small(200, 64, device=target), small(64, 64, device=target), torch.full((200, 64), 7.0, device=target)
+    short_tiles[(3,)](a, b, out, 200)
+    assert torch.equal(out[:48], a[:48].float() @ b.float()) and (out[48:] == 7).all()

@@ -186,7 +186,7 @@ impl Planner<'_, '_> {
         let box_rows = half.or(panels.box_rows());
         let transfer = match box_rows {
             _ if !self.options.allows(Feature::Tma) => Err("it is switched off".into()),
-            Some(rows) => self.transfer(inst, &panels, rows),
+            Some(rows) => self.transfer(inst, &panels, rows, false),
             None => Err("the tile has too many rows".into()),
         };
         let transfer = transfer.map_err(|why| self.remark(inst, format!("no TMA: {why}"))).ok();

@@ -56,7 +56,8 @@ impl Planner<'_, '_> {
                 return Err(format!("the access on line {} may touch the same memory", func[other.inst].loc.line));
             }
         }
-        Ok(TmaStore { transfer: self.transfer(store, &chunk, SLAB_ROWS)?, mma, chunk })
+        let transfer = self.transfer(store, &chunk, SLAB_ROWS, mma.padded_rows() > mma.shape.m)?;
+        Ok(TmaStore { transfer, mma, chunk })
     }
 
     /// For a tall dot that starts from zero and is folded into a carried tile, the instructions that fold it.

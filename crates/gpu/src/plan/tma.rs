@@ -71,7 +71,14 @@ impl Planner<'_, '_> {
     }
 
     /// Plans the TMA copy of a load or store whose boxes are `box_rows` rows of one panel.
-    pub fn transfer(&mut self, access: Inst, panels: &Panels, box_rows: u32) -> Result<Transfer, String> {
+    /// It `overhangs` if the boxes cover more rows than the tile has.
+    pub fn transfer(
+        &mut self,
+        access: Inst,
+        panels: &Panels,
+        box_rows: u32,
+        overhangs: bool,
+    ) -> Result<Transfer, String> {
         let data = &self.func[access];
         let (shape, is_load) = (&self.func.ty(data.args[0]).shape, matches!(data.op, Op::Load(_)));
         let mut view = self.view(access)?;
@@ -100,7 +107,15 @@ impl Planner<'_, '_> {
         let (mut windows, mut extents) = (Vec::new(), Vec::new());
         for axis in [Some(panels.inner), panels.outer].into_iter().flatten() {
             let bytes = (axis == panels.inner).then_some(panels.elem.bytes());
-            let (window, extent, aligned) = self.window(&view.axes[axis], shape[axis], bytes, is_load, &mut view.tests);
+            let (window, extent, aligned) = match &view.axes[axis] {
+                // Only a window as long as the tile clips the rows past its end.
+                ViewAxis { from, below, .. } if overhangs && bytes.is_none() => {
+                    view.tests.extend(from.iter().map(|from| -from.clone()));
+                    let window = Window::Sliding { size: shape[axis], excess: Poly::default(), below: below.clone() };
+                    (window, HostExpr::Const(shape[axis].into()), true)
+                }
+                bounds => self.window(bounds, shape[axis], bytes, is_load, &mut view.tests),
+            };
             let stride = bytes.map_or_else(|| view.axes[axis].stride.clone(), |bytes| Poly::constant(bytes.into()));
             if let Window::Fixed { start, .. } = &window {
                 view.origin = view.origin - start.clone() * stride.clone();
