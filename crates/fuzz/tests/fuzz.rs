@@ -52,7 +52,7 @@ fn the_gpu_agrees() {
 
 #[test]
 fn the_simulator_agrees_where_it_once_did_not() {
-    for seed in [160, 255, 866, 1235] {
+    for seed in [160, 255, 866, 1235, 1277, 20057, 20436] {
         agree(seed..seed + 1, &[Target::HOPPER], Some(2));
     }
 }
