@@ -114,6 +114,29 @@ def test_tiles_of_any_size(plain, device, bm, bn, warps):
     assert words(compiled) >= {f"warps={warps}", "in-flight", "wgmma-dots=1"}
 
 
+@smalti.jit
+def wrapped(a, b, c, sums, M, EDGE: tl.constexpr, SUMS: tl.constexpr):
+    m, i = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 32)
+    rows = m % M if EDGE == "wrap" else tl.minimum(m, M - 1) if EDGE == "clamp" else tl.where(m < M, m, 0)
+    total = tl.dot(tl.load(a + rows[:, None] * 32 + i), tl.load(b + i[:, None] * 32 + i))
+    tl.store(c + m[:, None] * 32 + i, total, mask=m[:, None] < M)
+    if SUMS:
+        tl.store(sums + tl.program_id(0) * 32 + i, tl.sum(total, 0))
+
+
+@pytest.mark.parametrize("edge", ["wrap", "clamp", "first"])
+@pytest.mark.parametrize("with_sums", [False, True])
+def test_rows_past_the_edge_are_loaded_only_if_they_matter(device, edge, with_sums):
+    a, b, c, sums = (small(rows, 32, device=device) for rows in (100, 32, 100, 2))
+    compiled = wrapped[(2,)](a, b, c, sums, 100, edge, with_sums)
+    assert torch.equal(c.float(), product(a, b))
+    if with_sums:
+        m = torch.arange(128)
+        rows = {"wrap": m % 100, "clamp": m.clamp(max=99), "first": m * (m < 100)}[edge]
+        assert torch.equal(sums.float(), product(a[rows], b).view(2, 64, 32).sum(1))
+    assert ("tested-tma-loads=1" if with_sums else "tma-loads=2") in words(compiled)
+
+
 def test_stages_shrink_to_fit(plain, device):
     a, b = (
         torch.ones(128, 1024, dtype=torch.float16, device=device),

@@ -300,7 +300,7 @@ mod tests {
         #[test]
         fn a_reshape_that_is_free_keeps_each_element_in_its_register(layout in layouts(), first in 1..9u32) {
             let elements: u32 = layout.shape.iter().product();
-            let first = if elements % first == 0 { first } else { 1 };
+            let first = if elements.is_multiple_of(first) { first } else { 1 };
             let operand = [first, 1, elements / first];
             if let Some(source) = layout.before(&Op::Reshape, &operand) {
                 let numbers = layout.registers_before(&Op::Reshape, &operand);

@@ -98,12 +98,16 @@ impl<'a> Structure<'a> {
         self.span[inst].clone()
     }
 
-    pub fn is_defined_inside(&self, value: Value, outer: Inst) -> bool {
-        let definer = match self.func.def(value) {
+    /// The instruction that has `value` as a result, or as a parameter of one of its regions.
+    pub fn definer(&self, value: Value) -> Option<Inst> {
+        match self.func.def(value) {
             Def::Result(inst, _) => Some(inst),
             Def::Param(block, _) => self.owner(block),
-        };
-        definer.is_some_and(|inst| self.span(outer).contains(&self.span(inst).start))
+        }
+    }
+
+    pub fn is_defined_inside(&self, value: Value, outer: Inst) -> bool {
+        self.definer(value).is_some_and(|inst| self.span(outer).contains(&self.span(inst).start))
     }
 
     /// Whether one program can run `first` and later `second`.
@@ -163,10 +167,7 @@ impl<'a> Structure<'a> {
             if let Some(value) = values.pop() {
                 if slice.values.insert(value) {
                     values.extend(self.carrier(value).into_iter().flat_map(|(inst, index)| self.tied(inst, index)));
-                    insts.extend(match func.def(value) {
-                        Def::Result(inst, _) => Some(inst),
-                        Def::Param(block, _) => self.owner(block),
-                    });
+                    insts.extend(self.definer(value));
                 }
             } else if let Some(inst) = insts.pop() {
                 if slice.insts.insert(inst) {

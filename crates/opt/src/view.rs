@@ -24,6 +24,8 @@ pub struct View {
 
 #[derive(Clone, Debug)]
 pub struct ViewAxis {
+    /// Further tests, each of which is needless if only the indices below its second member matter.
+    pub wraps: Vec<(Poly, Poly)>,
     /// In bytes.
     pub stride: Poly,
     /// The mask holds where the index is at least each of these...
@@ -43,14 +45,40 @@ pub enum NoView {
 #[derive(Clone, Debug)]
 pub struct Linear {
     pub poly: Poly,
-    pub tests: Vec<Poly>,
+    tests: Vec<Test>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Test {
+    /// Uniform, and passes unless it is negative.
+    least: Poly,
+    /// The elements for which this is not negative need no test.
+    excuse: Option<Poly>,
+}
+
+impl Test {
+    fn everywhere(bound: &Poly, shape: &[u32]) -> Option<Self> {
+        Some(Self { least: bound.least(shape)?, excuse: Some(bound.clone()) })
+    }
+}
+
+fn substitute(tests: Vec<Test>, indices: Option<&[Poly]>) -> Vec<Test> {
+    let moved = |excuse: Poly| Some(excuse.substitute(indices?));
+    tests.into_iter().map(|test| Test { excuse: test.excuse.and_then(moved), ..test }).collect()
+}
+
+/// The axis and the index from which `bound` is negative, if that describes it.
+fn upper_bound(bound: &Poly, rank: usize) -> Option<(usize, Poly)> {
+    let below = bound.at_origin() + 1;
+    let axis = (0..rank).find(|&axis| *bound == below.clone() - Poly::atom(Atom::Axis(axis as u8)) + -1)?;
+    Some((axis, below))
 }
 
 /// A boolean tile that holds where none of `bounds` is negative, while no test is negative.
 #[derive(Clone, Debug, Default)]
 struct Region {
     bounds: Vec<Poly>,
-    tests: Vec<Poly>,
+    tests: Vec<Test>,
 }
 
 /// The linear form of every value that has one.
@@ -91,13 +119,26 @@ impl<'a> Views<'a> {
         let shape = &self.func.ty(pointer).shape;
         let address = self.linear(pointer).ok_or(NoView::Address)?;
         let region = self.region(mask).ok_or(NoView::Mask)?;
-        let axis = |axis| ViewAxis { stride: address.poly.slope(axis), from: Vec::new(), below: Vec::new() };
+        let axis = |axis| ViewAxis {
+            stride: address.poly.slope(axis),
+            wraps: Vec::new(),
+            from: Vec::new(),
+            below: Vec::new(),
+        };
         let mut view = View {
             origin: address.poly.at_origin(),
             axes: (0..shape.len()).map(axis).collect(),
             gates: Vec::new(),
-            tests: union(address.tests, region.tests),
+            tests: Vec::new(),
         };
+        for Test { least, excuse } in union(address.tests, region.tests) {
+            match excuse.and_then(|excuse| upper_bound(&excuse, shape.len())) {
+                Some((axis, below)) if shape[axis] > 1 && may_be_negative(&least) => {
+                    view.axes[axis].wraps.push((least, below))
+                }
+                _ => view.tests.push(least),
+            }
+        }
         for bound in region.bounds {
             let mut slopes = (0..shape.len()).map(|a| (a, bound.slope(a).as_constant())).filter(|s| s.1 != Some(0));
             match (slopes.next(), slopes.next()) {
@@ -117,6 +158,14 @@ impl<'a> Views<'a> {
         Ok(view)
     }
 
+    /// Indices along `axis` from which a mask is surely false.
+    pub fn bounds(&self, mask: Value, axis: usize) -> Vec<Poly> {
+        let bounds =
+            self.region(mask).into_iter().filter(|region| region.tests.is_empty()).flat_map(|region| region.bounds);
+        let uppers = bounds.filter_map(|bound| upper_bound(&bound, self.func.ty(mask).rank()));
+        uppers.filter(|upper| upper.0 == axis).map(|upper| upper.1).collect()
+    }
+
     fn derive_linear(&self, inst: &InstData) -> Option<Linear> {
         let ty = self.func.ty(inst.results[0]);
         let exact = |poly| Some(Linear { poly, tests: Vec::new() });
@@ -126,8 +175,9 @@ impl<'a> Views<'a> {
             Op::Iota => return exact(Poly::default()),
             op if op.is_rearrangement() => {
                 let Linear { poly, tests } = self.linear(inst.args[0])?;
-                let poly = if poly.is_uniform() { poly } else { poly.substitute(&self.source_indices(inst)?) };
-                return Some(Linear { poly, tests });
+                let indices = self.source_indices(inst);
+                let poly = if poly.is_uniform() { poly } else { poly.substitute(indices.as_ref()?) };
+                return Some(Linear { poly, tests: substitute(tests, indices.as_deref()) });
             }
             op if !op.is_elementwise() => return None,
             _ => {}
@@ -157,7 +207,7 @@ impl<'a> Views<'a> {
         if inst.op == Op::Select {
             // `where(offs < M, offs, 0)` is `offs` in the tiles that lie inside.
             let (region, chosen) = (self.region(inst.args[0])?, self.linear(inst.args[1])?);
-            let inside = region.bounds.iter().map(|bound| bound.least(shape)).collect::<Option<_>>()?;
+            let inside = region.bounds.iter().map(|bound| Test::everywhere(bound, shape)).collect::<Option<_>>()?;
             return Some(Linear { poly: chosen.poly, tests: union(union(chosen.tests, region.tests), inside) });
         }
         if !matches!(self.func.ty(inst.args[0]).elem, Scalar::I32 | Scalar::I64 | Scalar::Ptr) {
@@ -172,7 +222,7 @@ impl<'a> Views<'a> {
             }
             None => Poly::default(),
         };
-        let mut require = |poly: Poly| poly.least(shape).map(|least| tests.push(least));
+        let mut require = |poly: Poly| Test::everywhere(&poly, shape).map(|test| tests.push(test));
         let poly = match inst.op {
             Op::MultipleOf(_) | Op::Contiguous(_) | Op::Cast(CastOp::SignExtend) => x,
             Op::Cast(CastOp::ZeroExtend) => require(x.clone()).map(|()| x)?,
@@ -184,9 +234,12 @@ impl<'a> Views<'a> {
             Op::Binary(BinaryOp::Shl) => x * (1 << y.as_constant().filter(|count| (0..31).contains(count))?),
             Op::Binary(BinaryOp::SRem) if y.is_uniform() => {
                 let remainder = Poly::atom(Atom::First(result)) + x.clone() - x.at_origin();
-                require(x)?;
-                require(remainder.clone())?;
-                require(y - remainder.clone() + -1)?;
+                require(x.clone())?;
+                if (0..shape.len()).any(|axis| x.slope(axis).as_constant().is_none_or(|slope| slope < 0)) {
+                    require(remainder.clone())?;
+                }
+                tests
+                    .push(Test { least: (y.clone() - remainder.clone() + -1).least(shape)?, excuse: Some(y - x + -1) });
                 remainder
             }
             Op::Binary(op @ (BinaryOp::SMin | BinaryOp::SMax)) => {
@@ -218,6 +271,7 @@ impl<'a> Views<'a> {
             ref op if op.is_rearrangement() => {
                 let Region { bounds, tests } = self.region(inst.args[0])?;
                 let indices = self.source_indices(inst)?;
+                let tests = substitute(tests, Some(&indices));
                 Some(Region { bounds: bounds.iter().map(|bound| bound.substitute(&indices)).collect(), tests })
             }
             _ => None,
@@ -265,10 +319,10 @@ fn may_be_negative(poly: &Poly) -> bool {
     poly.as_constant().is_none_or(|value| value < 0)
 }
 
-fn union(mut all: Vec<Poly>, more: Vec<Poly>) -> Vec<Poly> {
-    for poly in more {
-        if !all.contains(&poly) {
-            all.push(poly);
+fn union<T: PartialEq>(mut all: Vec<T>, more: Vec<T>) -> Vec<T> {
+    for one in more {
+        if !all.contains(&one) {
+            all.push(one);
         }
     }
     all

@@ -45,9 +45,16 @@ pub fn tensor_core_shape(func: &Func, dot: Inst) -> Result<DotShape, String> {
 }
 
 /// How many warpgroups compute, for a kernel with these dots. Two keep the tensor cores busy in turns.
-pub fn warpgroups(dots: &[DotShape]) -> u32 {
-    let slabs = dots.iter().map(|dot| dot.m.div_ceil(SLAB_ROWS)).max().unwrap_or(1);
-    let accumulators: u32 = dots.iter().map(|dot| dot.n / 2).max().unwrap_or(0);
+pub fn warpgroups(func: &Func, dots: &[(Inst, DotShape)]) -> u32 {
+    let slabs = dots.iter().map(|(_, dot)| dot.m.div_ceil(SLAB_ROWS)).max().unwrap_or(1);
+    // What a loop carries is all alive at once.
+    let columns = |&value: &Value| match func.ty(value) {
+        ty if ty.rank() == 2 && ty.elem.bytes() == 4 => ty.shape[1],
+        _ => 0,
+    };
+    let loops = func.insts_within(func.body).into_iter().filter(|&inst| func[inst].op == Op::For);
+    let carried = loops.map(|inst| func[inst].results.iter().map(columns).sum());
+    let accumulators = carried.chain(dots.iter().map(|(_, dot)| dot.n)).max().unwrap_or(0) / 2;
     match slabs {
         1 if accumulators <= MOST_ACCUMULATORS => 1,
         3 if accumulators <= 128 => 3,

@@ -2,6 +2,7 @@
 
 pub mod alias;
 pub mod channels;
+mod demand;
 pub mod epilogue;
 pub mod grid;
 mod layouts;
@@ -13,7 +14,7 @@ use rustc_hash::FxHashMap;
 use smalti_ir::launch::{Guard, HostExpr, Oracle};
 use smalti_ir::{BinaryOp, Func, Inst, Op, Value};
 use smalti_opt::facts::AxisFacts;
-use smalti_opt::view::{Views, host_value};
+use smalti_opt::view::Views;
 
 use self::alias::Access;
 use self::channels::{Channel, Ring, RingLoad};
@@ -195,7 +196,7 @@ fn team(structure: &Structure, chip: &Chip, options: &Options, dots: &[(Inst, Do
         let needed = largest.div_ceil(MOST_ELEMENTS_EACH * chip.lanes as usize) as u32;
         options.warps.max(needed).clamp(1, MOST_WARPS).next_power_of_two()
     } else {
-        mma::warpgroups(&dots.iter().map(|&(_, shape)| shape).collect::<Vec<_>>()) * GROUP_THREADS / chip.lanes
+        mma::warpgroups(func, dots) * GROUP_THREADS / chip.lanes
     };
     Team { lanes: chip.lanes, warps }
 }
@@ -279,19 +280,15 @@ impl Planner<'_, '_> {
         let values: Vec<Value> = slice.values.iter().collect();
         // A block cannot work out what the other carries through a loop, unless it is the same for both.
         let (func, structure) = (self.func, self.structure);
-        let control = |inst: Inst| func[inst].args.iter().copied().take(if func[inst].op == Op::For { 3 } else { 1 });
-        let mut carried = values
-            .iter()
-            .filter_map(|&value| structure.carrier(value))
-            .flat_map(|(inst, index)| structure.tied(inst, index).into_iter().chain(control(inst)));
-        let is_common = |value| {
-            func.producer(value).is_none() || structure.carrier(value).is_some() || host_value(func, value).is_some()
-        };
+        let carriers = values.iter().filter_map(|&value| structure.carrier(value));
+        let carried = carriers.flat_map(|(inst, index)| structure.tied(inst, index));
+        let sources = structure.slice(carried.filter_map(|value| structure.definer(value)), |_| 0..3);
+        let differs = |&inst: &Inst| sources.insts.contains(inst) && matches!(func[inst].op, Op::ProgramId(_));
         if persistence.is_none_or(|persistence| persistence.folds) {
             Err("the programs may differ in length")
         } else if loads.any(RingLoad::needs_warpgroup) {
             Err("some tiles may not go by TMA")
-        } else if values.len() > 256 || !carried.all(is_common) {
+        } else if values.len() > 256 || structure.insts.iter().any(differs) {
             Err("the addresses are not simple functions of the program id and the loop indices")
         } else if !chip.multiprocessors.is_multiple_of(2) || !self.oracle.ask(Guard::MultipleOf(programs(), 2)) {
             Err("the number of programs or of multiprocessors is odd")

@@ -86,7 +86,14 @@ impl Planner<'_, '_> {
             return Err("neighbouring elements of a row are not neighbours in memory".into());
         }
         let pads_with_zero = !is_load || self.func.constant(data.args[2]) == Some(0);
-        for (axis, ViewAxis { from, below, .. }) in view.axes.iter_mut().enumerate() {
+        for (axis, ViewAxis { wraps, from, below, .. }) in view.axes.iter_mut().enumerate() {
+            for (test, edge) in wraps.drain(..) {
+                if !is_load || !self.is_unused_from(access, axis, &edge) {
+                    view.tests.push(test);
+                } else if !below.contains(&edge) {
+                    below.push(edge);
+                }
+            }
             if shape[axis] == 1 || !pads_with_zero {
                 view.gates.extend(from.drain(..).map(|from| -from));
                 view.gates.extend(below.drain(..).map(|below| below + -i64::from(shape[axis])));

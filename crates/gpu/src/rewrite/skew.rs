@@ -41,8 +41,9 @@ struct Cut {
 
 pub fn skew_loops(func: &mut Func, options: &Options) -> Vec<Turn> {
     let (structure, views) = (Structure::of(func), Views::of(func));
-    let (dots, shapes): (Vec<Inst>, Vec<_>) = tensor_core_dots(func, options).into_iter().unzip();
-    let groups = mma::warpgroups(&shapes);
+    let shapes = tensor_core_dots(func, options);
+    let (dots, groups): (Vec<Inst>, u32) =
+        (shapes.iter().map(|&(dot, _)| dot).collect(), mma::warpgroups(func, &shapes));
     let loops = structure.insts.iter().copied().filter(|&inst| func[inst].op == Op::For && is_long(func, &views, inst));
     let cuts = loops.filter_map(|inst| Some((inst, cut(&structure, inst, &dots)?)));
     let cuts: Vec<_> = cuts.filter(|(_, cut)| fits_in_registers(func, cut, groups)).collect();
