@@ -160,14 +160,13 @@ def test_tritons_variables_are_not_ignored(monkeypatch):
 
 
 def test_fusion_can_be_switched_off(target, monkeypatch):
-    @smalti.jit
     def kernel(p):
         tl.store(p, tl.load(p) * tl.load(p) + tl.load(p + 1))
 
     for variable, options in [("1", {"enable_fp_fusion": False}), ("0", {})]:
         monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", variable)
         p = torch.tensor([1 + 2**-12, -1 - 2**-11], device=target)
-        kernel[(1,)](p, **options)
+        smalti.jit(kernel)[(1,)](p, **options)
         assert p[0] == 0
 
 

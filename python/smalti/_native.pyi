@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from typing_extensions import Self
 
@@ -35,9 +35,7 @@ class DeviceArray:
 
 class Dispatcher:
     def __new__(cls, name: str, params: Sequence[KernelParam]) -> Self: ...
-    def launch(
-        self, function: JITFunction, grid: object, warmup: bool, /, *args: object, **kwargs: object
-    ) -> CompiledKernel: ...
+    def launcher(self, function: JITFunction, grid: object, warmup: bool) -> Callable[..., CompiledKernel]: ...
 
 class Backup:
     def __new__(cls, values: Sequence[tuple[str, object]], names: Sequence[str]) -> Self: ...

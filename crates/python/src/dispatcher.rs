@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyRuntimeWarning, PyValueError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 use smalti_runtime::{Kernel, Options, Stream, Target, Variant, catch_panics, options_from_environment};
@@ -70,6 +71,8 @@ type Table = FxHashMap<Box<[Token]>, Vec<Arc<Specialization>>>;
 pub struct Dispatcher {
     signature: Signature,
     objects: Objects,
+    /// The environment is read at the first launch.
+    defaults: PyOnceLock<Options>,
     /// No Python code may run while this is locked: it could let in another thread that then waits with the GIL.
     table: Mutex<Table>,
 }
@@ -78,11 +81,43 @@ pub struct Dispatcher {
 impl Dispatcher {
     #[new]
     fn new(py: Python<'_>, name: String, params: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Self { signature: Signature::new(py, name, &params)?, objects: Objects::new(py), table: Mutex::default() })
+        Ok(Self {
+            signature: Signature::new(py, name, &params)?,
+            objects: Objects::new(py),
+            defaults: PyOnceLock::new(),
+            table: Mutex::default(),
+        })
     }
 
-    /// With `warmup` it only compiles.
-    #[pyo3(signature = (function, grid, warmup, /, *args, **kwargs))]
+    /// With `warmup` the launcher only compiles.
+    fn launcher(this: Py<Self>, function: Py<PyAny>, grid: Py<PyAny>, warmup: bool) -> Launcher {
+        Launcher { dispatcher: this, function, grid, warmup }
+    }
+}
+
+/// What `kernel[grid]` gives. It takes its arguments as they come, where a `functools.partial` would copy them twice.
+#[pyclass(frozen, module = "smalti._native")]
+pub struct Launcher {
+    dispatcher: Py<Dispatcher>,
+    function: Py<PyAny>,
+    grid: Py<PyAny>,
+    warmup: bool,
+}
+
+#[pymethods]
+impl Launcher {
+    #[pyo3(signature = (*args, **kwargs))]
+    fn __call__<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Py<CompiledKernel>> {
+        let py = args.py();
+        self.dispatcher.get().launch(self.function.bind(py), self.grid.bind(py), self.warmup, args, kwargs)
+    }
+}
+
+impl Dispatcher {
     fn launch<'py>(
         &self,
         function: &Bound<'py, PyAny>,
@@ -93,7 +128,8 @@ impl Dispatcher {
     ) -> PyResult<Py<CompiledKernel>> {
         let py = function.py();
         let work = || {
-            let mut options = options_from_environment().map_err(runtime_error)?;
+            let mut options =
+                self.defaults.get_or_try_init(py, options_from_environment).map_err(runtime_error)?.clone();
             let arguments = self.signature.bind(args, kwargs, &mut options)?;
             let grid = launch::grid(grid, &self.signature, &arguments)?;
             let mut specialized = Specialized::new(&self.objects);
@@ -115,9 +151,6 @@ impl Dispatcher {
         };
         catch_panics(work).map_err(runtime_error)?
     }
-}
-
-impl Dispatcher {
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }

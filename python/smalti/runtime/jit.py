@@ -107,7 +107,7 @@ class JITFunction(KernelInterface):
             for num, (name, param) in enumerate(self.signature.parameters.items())
         ]
         self.arg_names = [param.name for param in self.params]
-        self._launch = _native.Dispatcher(fn.__name__, self.params).launch
+        self._launcher = _native.Dispatcher(fn.__name__, self.params).launcher
 
     @property
     def src(self) -> str:
@@ -119,13 +119,13 @@ class JITFunction(KernelInterface):
         _native.note_source_edit()
 
     def run(self, *args: object, grid: Grid, warmup: bool, **kwargs: object) -> CompiledKernel:
-        return self._launch(self, grid, warmup, *args, **kwargs)
+        return self._launcher(self, grid, warmup)(*args, **kwargs)
 
     def __getitem__(self, grid: Grid) -> Callable[..., CompiledKernel]:
         # Going round `run` saves a Python call on every launch, but a subclass may have its own.
         if type(self) is not JITFunction:
             return super().__getitem__(grid)
-        return partial(self._launch, self, grid, False)
+        return self._launcher(self, grid, False)
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         name = self.__name__

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 use smalti_front::DType;
-use smalti_runtime::{Stream, Target};
+use smalti_runtime::{Gpu, Stream, Target};
 
 use super::{Array, ELEMENTS, Extent, Place, imported};
 
@@ -44,7 +44,12 @@ impl Torch {
     pub(super) fn array<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
         let py = tensor.py();
         let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            Place::On(Target::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?))
+            let is_only_gpu = Gpu::count().is_ok_and(|count| count == 1);
+            Place::On(Target::Cuda(if is_only_gpu {
+                0
+            } else {
+                tensor.call_method0(intern!(py, "get_device"))?.extract()?
+            }))
         } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             Place::Host
         } else {
