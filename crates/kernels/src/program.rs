@@ -130,7 +130,8 @@ impl Program {
     /// The call's arrays and the stream are the target's, and the program stays within those arrays.
     pub unsafe fn launch(&self, call: &Call, target: Target, options: Options, stream: Stream) -> Result<()> {
         // SAFETY: the variant was chosen for this call, and the rest is the caller's promise.
-        Ok(unsafe { self.variant(call, target, options)?.run(call, stream)? })
+        unsafe { self.variant(call, target, options)?.run(call, stream)? };
+        Ok(())
     }
 
     fn kernels(&self) -> MutexGuard<'_, Kernels> {
