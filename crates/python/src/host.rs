@@ -48,6 +48,11 @@ impl Read {
     }
 }
 
+fn is_language(object: &Bound<'_, PyAny>) -> bool {
+    let name = object.cast::<pyo3::types::PyModule>().ok().and_then(|module| module.name().ok());
+    name.is_some_and(|name| name.to_string().starts_with("smalti.language"))
+}
+
 impl<'py> PythonHost<'py> {
     pub fn new(py: Python<'py>) -> Self {
         Self { py, objects: Vec::new(), reads: Vec::new() }
@@ -212,6 +217,8 @@ impl<'py> PythonHost<'py> {
     fn try_attribute(&mut self, object: Handle, name: &str) -> PyResult<Option<Constant>> {
         let object = self.object(object);
         match object.getattr(name) {
+            // The language does not change, and each read is checked again at every launch.
+            Ok(value) if is_language(&object) => self.constant(&value).map(Some),
             Ok(value) => self.read(Place::Attribute(object.unbind()), name, &value),
             Err(error) if error.is_instance_of::<PyAttributeError>(self.py) => Ok(None),
             Err(error) => Err(error),

@@ -60,7 +60,8 @@ impl Torch {
         let Some(&(_, element)) = self.elements.iter().find(|(known, _)| known.is(&dtype)) else {
             return Err(PyTypeError::new_err(format!("tensors of {dtype} are not supported")));
         };
-        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        // Python reads signed integers sooner, and no address has its top bit set.
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract::<i64>()? as u64;
         if address == 0 && tensor.call_method0("numel")?.is_truthy()? {
             return Err(PyValueError::new_err(
                 "the tensor has elements but no memory: it is fake, or its storage was freed",
