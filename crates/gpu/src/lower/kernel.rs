@@ -59,7 +59,10 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
         code.open();
         run(&mut code, Role::Producer, &|lower| {
             lower.warp = if gathers { lower.warp } else { imm(0) };
+            let is_first_warp = lower.code.equals(lower.warp, 0);
+            lower.is_early = (!plan.is_clustered).then(|| lower.code.copy(RegClass::Pred, is_first_warp));
             lower.programs(slots);
+            lower.await_set_up();
         });
         code.hoist_invariants();
         if plan.ring_loads().any(|load| load.may_gather()) {
@@ -165,6 +168,7 @@ impl<'a> Lower<'a> {
             slice,
             partner_id: [imm(0); 3],
             is_partner: false,
+            is_early: None,
             bound: Default::default(),
             elements: Default::default(),
             converted: Default::default(),
@@ -179,7 +183,7 @@ impl<'a> Lower<'a> {
     /// What the whole block does first. None of it touches global memory, so it overlaps the kernel before.
     fn set_up(&mut self, options: &Options, warp: Operand, threads: u32) {
         if self.plan.is_specialised() {
-            let is_first_warp = self.code.equals(warp, self.plan.team.warps);
+            let is_first_warp = self.code.equals(warp, 0);
             self.code.open();
             let elected = self.elected();
             for map in (0..self.plan.maps.len()).filter(|_| options.allows(Feature::DescriptorPrefetch)) {
@@ -200,17 +204,32 @@ impl<'a> Lower<'a> {
                 self.code.emit(elected, simt::Op::MbarrierInit, &[], &[address, imm(arrivals)]);
             }
             self.code.effect(simt::Op::FenceMbarrierInit, &[]);
+            if !self.plan.is_clustered {
+                self.code.effect(simt::Op::BarrierArrive, &[imm(barrier::READY), imm(2 * team.lanes)]);
+            }
             self.code.close_if(is_first_warp);
             if self.plan.is_clustered {
                 self.code.effect(simt::Op::ClusterSync, &[]);
             } else {
-                self.code.effect(simt::Op::BarrierSync, &[imm(barrier::BLOCK), imm(threads)]);
+                // The producer goes ahead and works out its first coordinates meanwhile.
+                let is_producer = self.code.equals(warp, team.warps);
+                let waits = self.code.not(is_producer);
+                self.code.emit(waits, simt::Op::BarrierSync, &[], &[imm(barrier::BLOCK), imm(threads - team.lanes)]);
             }
         }
         let does_it_itself = self.structure.insts.iter().any(|&inst| self.func[inst].op == Op::AwaitPriorGrid);
         if options.dependent_launch && !does_it_itself {
             self.code.effect(simt::Op::AwaitPriorGrid, &[]);
             self.code.effect(simt::Op::StartNextGrid, &[]);
+        }
+    }
+
+    /// The producer's part of the set-up's barrier, if it has not yet done it.
+    pub(super) fn await_set_up(&mut self) {
+        if let Some(is_early) = self.is_early {
+            let meeting = [imm(barrier::READY), imm(2 * self.plan.team.lanes)];
+            self.code.emit(Operand::Reg(is_early), simt::Op::BarrierSync, &[], &meeting);
+            self.code.assign(is_early, FALSE);
         }
     }
 

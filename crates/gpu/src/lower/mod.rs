@@ -46,6 +46,7 @@ mod barrier {
     pub const BLOCK: u32 = 0;
     pub const TEAM: u32 = 1;
     pub const PRODUCERS: u32 = 2;
+    pub const READY: u32 = 3;
     /// Plus the warpgroup's number, as for `TURN`.
     pub const GROUP: u32 = 4;
     pub const TURN: u32 = 8;
@@ -101,6 +102,8 @@ struct Lower<'a> {
     staged: FxHashMap<(Inst, usize), Resident>,
     cursors: Vec<Cursor>,
     staging_parity: Reg,
+    /// Whether the producer has yet to hear that the mbarriers are set up.
+    is_early: Option<Reg>,
     /// By channel: the slot that is held.
     slots: Vec<Option<Slot>>,
     /// The groups of WGMMAs that were committed and not yet waited for, oldest first.

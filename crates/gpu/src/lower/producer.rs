@@ -32,6 +32,7 @@ impl Lower<'_> {
 
         // Only the first warp watches the ring. The others, which may be far ahead or behind, meet it to gather.
         self.code.open();
+        self.await_set_up();
         self.code.effect(simt::Op::MbarrierWait, &[slot.empty, slot.parity]);
         self.code.close_if(is_first_warp);
         let tiles: Vec<usize> =
