@@ -37,6 +37,8 @@ pub struct Compiled {
     pub arena_bytes: usize,
     /// Roughly how many vector operations a program does. It decides whether a launch is worth other threads.
     pub work: u64,
+    /// Whether a program could wait for another, so that they must start in order.
+    pub may_wait: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,6 +60,10 @@ pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Co
     if let Some(rank) = ranks.max().filter(|&rank| rank > MAX_RANK) {
         return Err(Error::TooManyAxes(rank));
     }
+    let may_wait = insts.iter().any(|&inst| match func[inst].op {
+        smalti_ir::Op::Load(hints) => hints.volatile,
+        ref op => matches!(op, smalti_ir::Op::Atomic { .. } | smalti_ir::Op::While),
+    });
     let mut func = func.clone();
     let body = func.body;
     unroll::unroll_accumulations(&mut func, body);
@@ -73,5 +79,6 @@ pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Co
         arguments: func.params.len(),
         arena_bytes: kernel.arena_bytes as usize,
         work: kernel.work,
+        may_wait,
     })
 }

@@ -1,7 +1,11 @@
 //! Spreads the programs of a launch over the cores.
 //!
-//! Threads claim runs of program ids in ascending order and finish each run before the next. The lowest unfinished
-//! program is therefore always running, and one that waits for an earlier one cannot deadlock.
+//! Each thread starts on a share of its own, the same at every launch, so that it finds its data in its own cache.
+//! Then it helps with the others'.
+//!
+//! Programs that may wait for one another are all one share. Threads claim runs of it in ascending order and finish
+//! each run before the next. The lowest unfinished program is therefore always running, and one that waits for an
+//! earlier one cannot deadlock.
 
 use std::cell::RefCell;
 use std::ptr;
@@ -32,25 +36,24 @@ const MAX_THREADS: usize = 1024;
 pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) {
     let grid = launch.grid();
     let programs = grid.iter().fold(1u64, |product, &size| product.saturating_mul(size.into()));
-    let mut job = Job {
+    let is_worth_sharing = programs > 1 && programs.saturating_mul(compiled.work) >= WORTH_SHARING;
+    let pool = is_worth_sharing.then(Pool::get);
+    let threads = pool.map_or(1, |pool| pool.threads as u64);
+    let shares = if compiled.may_wait { 1 } else { threads };
+    let edge = |share: u64| (u128::from(programs) * u128::from(share) / u128::from(shares)) as u64;
+    let job = Job {
         entry,
         arguments: (0..compiled.arguments).map(|index| launch.argument(index)).collect(),
         grid,
-        programs,
         arena_bytes: compiled.arena_bytes,
-        least_claim: programs,
-        threads: 1,
-        next: AtomicU64::new(0),
+        least_claim: if pool.is_some() { WORTH_A_CLAIM.div_ceil(compiled.work.max(1)) } else { programs },
+        claimants: threads / shares,
+        shares: (0..shares).map(|share| Share { next: AtomicU64::new(edge(share)), end: edge(share + 1) }).collect(),
     };
-    if programs < 2 || programs.saturating_mul(compiled.work) < WORTH_SHARING {
-        return job.finish();
-    }
-    let pool = Pool::get();
-    job.threads = pool.threads as u64;
-    job.least_claim = WORTH_A_CLAIM.div_ceil(compiled.work.max(1));
+    let Some(pool) = pool else { return job.finish(0) };
     // While another launch has the workers, this one makes progress alone.
     while pool.taken.swap(true, Acquire) {
-        if !job.advance() {
+        if !job.shares.iter().any(|share| job.advance(share)) {
             return;
         }
     }
@@ -74,11 +77,18 @@ struct Job {
     entry: Entry,
     arguments: SmallVec<[u64; 32]>,
     grid: [u32; 3],
-    programs: u64,
     arena_bytes: usize,
     least_claim: u64,
-    threads: u64,
+    /// The threads that start on each share.
+    claimants: u64,
+    shares: SmallVec<[Share; 1]>,
+}
+
+/// The programs from `next` up to `end` are unclaimed. It has its cache lines to itself.
+#[repr(align(128))]
+struct Share {
     next: AtomicU64,
+    end: u64,
 }
 
 #[repr(align(64))]
@@ -90,12 +100,12 @@ thread_local! {
 
 impl Job {
     /// Claims and runs some programs, unless none is left. Claims shrink toward the end, so that threads end together.
-    fn advance(&self) -> bool {
+    fn advance(&self, share: &Share) -> bool {
         let end_of = |first: u64| {
-            let left = self.programs - first;
-            first + (left / (4 * self.threads)).max(self.least_claim).min(left)
+            let left = share.end - first;
+            first + (left / (4 * self.claimants)).max(self.least_claim).min(left)
         };
-        let claim = self.next.fetch_update(Relaxed, Relaxed, |first| (first < self.programs).then(|| end_of(first)));
+        let claim = share.next.fetch_update(Relaxed, Relaxed, |first| (first < share.end).then(|| end_of(first)));
         let Ok(first) = claim else { return false };
         ARENA.with_borrow_mut(|arena| {
             let lines = self.arena_bytes.div_ceil(size_of::<CacheLine>());
@@ -109,8 +119,11 @@ impl Job {
         true
     }
 
-    fn finish(&self) {
-        while self.advance() {}
+    fn finish(&self, thread: usize) {
+        let (earlier, own) = self.shares.split_at(thread % self.shares.len());
+        for share in own.iter().chain(earlier) {
+            while self.advance(share) {}
+        }
     }
 }
 
@@ -145,7 +158,8 @@ impl Pool {
             if POOL.compare_exchange(ptr::null_mut(), ptr::from_ref(pool).cast_mut(), SeqCst, SeqCst).is_ok() {
                 for index in 1..pool.threads {
                     // Launches stay right with fewer workers, so a refusal by the system only ends the hiring.
-                    if thread::Builder::new().name(format!("smalti-{index}")).spawn(|| pool.serve()).is_err() {
+                    if thread::Builder::new().name(format!("smalti-{index}")).spawn(move || pool.serve(index)).is_err()
+                    {
                         break;
                     }
                 }
@@ -157,12 +171,12 @@ impl Pool {
         self.job.store(ptr::from_ref(job).cast_mut(), SeqCst);
         self.epoch.fetch_add(1, SeqCst);
         self.job_posted.notify();
-        job.finish();
+        job.finish(0);
         self.job.store(ptr::null_mut(), SeqCst);
         self.workers_left.wait_until(|| self.busy.load(SeqCst) == 0);
     }
 
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         let mut served = 0;
         loop {
             self.job_posted.wait_until(|| self.epoch.load(SeqCst) != served);
@@ -171,7 +185,7 @@ impl Pool {
             // SAFETY: `share` withdraws the job and then waits for `busy` to be zero, so a job that is seen after the
             // increment lives until the decrement.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                job.finish();
+                job.finish(thread);
             }
             if self.busy.fetch_sub(1, SeqCst) == 1 {
                 self.workers_left.notify();
