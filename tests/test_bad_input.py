@@ -129,7 +129,7 @@ def test_a_wrong_setting_is_named(monkeypatch, variable, value):
     monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")
     monkeypatch.setenv(variable, value)
     with pytest.raises(ValueError, match=variable):
-        put[(1,)](OUT, 1)
+        smalti.jit(put.fn)[(1,)](OUT, 1)
 
 
 def test_a_missing_driver_or_gpu(monkeypatch):
