@@ -275,3 +275,17 @@ def test_an_odd_grid_forms_no_clusters(tmp_path_factory, device, monkeypatch):
     monkeypatch.setenv("SMALTI_SIM_SMS", "4")
     compiled = run_matmul(load_benchmark("plain", tmp_path_factory), device, num_ctas=2)
     assert "multicast" not in words(compiled) and "is odd" in compiled.remarks[0]
+
+
+@smalti.jit
+def exact_product(a, b, c, M: tl.constexpr, K: tl.constexpr):
+    m, k = tl.arange(0, M), tl.arange(0, K)
+    x, y = tl.load(a + m[:, None] * K + k), tl.load(b + k[:, None] * M + m)
+    tl.store(c + m[:, None] * M + m, tl.dot(x, y, input_precision="ieee"))
+
+
+@pytest.mark.parametrize(("m", "k"), [(64, 512), (72, 448)])
+def test_operands_larger_than_shared_memory_go_in_parts(device, m, k):
+    a, b, c = (small(*shape, device=device, dtype=torch.float32) for shape in ((m, k), (k, m), (m, m)))
+    compiled = exact_product[(1,)](a, b, c, m, k)
+    assert torch.equal(c, product(a, b)) and "ieee" in compiled.remarks[0]

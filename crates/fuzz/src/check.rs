@@ -87,7 +87,9 @@ fn check_target(reference: &Memory, program: &Program, target: Target, plan: &Pl
     let usual = schedules.iter().position(|(warps, _)| matches!(warps, 4 | 8));
     schedules.swap(0, usual.unwrap_or(0));
     schedules.into_iter().take(count).try_for_each(|(warps, stages)| {
-        let (options, settings) = vary(&random, Options { warps, stages, ..plan.options.clone() });
+        let mut options = plan.options.clone();
+        (options.warps, options.stages) = (warps, stages);
+        let (options, settings) = vary(&random, options);
         let (target, name) = match target {
             // With so few multiprocessors, a persistent block takes several tiles.
             Target::Simulator { .. } => {

@@ -40,7 +40,7 @@ pub struct Compiled {
     pub assumptions: Assumptions,
     pub remarks: Vec<Remark>,
     pub schedule: Schedule,
-    pub cluster: u32,
+
     recipe: LaunchRecipe,
 }
 
@@ -132,12 +132,5 @@ fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> 
     };
     let slots = chip.multiprocessors * memory.resident_blocks;
     let recipe = LaunchRecipe { arguments: func.params.len(), maps: plan.maps, persistence: plan.persistence, slots };
-    Ok(Compiled {
-        cluster: kernel.cluster,
-        kernel,
-        assumptions: Assumptions::default(),
-        remarks: plan.remarks,
-        schedule,
-        recipe,
-    })
+    Ok(Compiled { kernel, assumptions: Assumptions::default(), remarks: plan.remarks, schedule, recipe })
 }

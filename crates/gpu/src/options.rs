@@ -23,6 +23,7 @@ impl Chip {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Options {
     /// A hint, as is `stages`.
     pub warps: u32,

@@ -235,7 +235,9 @@ impl<'a> Gemm<'a> {
             call.constant(constant);
         }
         let dependent_launch = self.settings.dependent_launch;
-        Ok((call, Options { cluster: cluster as u32, dependent_launch, ..Options::default() }))
+        let mut options = Options::default();
+        (options.cluster, options.dependent_launch) = (cluster as u32, dependent_launch);
+        Ok((call, options))
     }
 }
 

@@ -56,7 +56,8 @@ impl<'a> Quantize<'a> {
         for constant in [rows, self.per_block.into(), self.swiglu.into(), self.power_of_two.into()] {
             call.constant(constant);
         }
-        let options = Options { warps: if self.per_block { 8 } else { 4 }, ..Options::default() };
+        let mut options = Options::default();
+        options.warps = if self.per_block { 8 } else { 4 };
         // SAFETY: the shapes agree, and the program bounds the counts that it loads.
         unsafe { PROGRAM.launch(&call, target, options, stream) }
     }

@@ -38,7 +38,7 @@ impl Function {
                 // SAFETY: the handle is the one just given.
                 unsafe { call!(cuFuncSetAttribute(handle, most, shared_bytes as i32))? };
             }
-            let (handle, cluster) = (handle as usize, compiled.cluster);
+            let (handle, cluster) = (handle as usize, compiled.kernel.cluster);
             Ok(Self { gpu, handle, threads, shared_bytes, cluster, dependent_launch })
         })
     }
