@@ -56,12 +56,12 @@ impl Compiled {
     }
 }
 
-/// What is given up, in this order, while shared memory is short.
-const SACRIFICES: [(Feature, &str); 4] = [
+/// What is given up, in this order, while shared memory is short. Tensor cores are not: an error serves better than a
+/// far slower kernel.
+const SACRIFICES: [(Feature, &str); 3] = [
     (Feature::TmaStore, "no TMA store"),
     (Feature::Riders, "only the dots' own operands are pipelined"),
     (Feature::WarpSpecialization, "not pipelined"),
-    (Feature::TensorCores, "no tensor cores"),
 ];
 
 enum Obstacle {
