@@ -55,7 +55,7 @@ impl Function {
         stream: Stream,
     ) -> Result<()> {
         self.gpu.in_context(|| {
-            let (mut words, mut maps) = (SmallVec::<[u64; 32]>::new(), Vec::<(usize, CUtensorMap)>::new());
+            let (mut words, mut maps) = (SmallVec::<[u64; 32]>::new(), SmallVec::<[(usize, CUtensorMap); 4]>::new());
             for argument in arguments {
                 words.push(match argument {
                     Argument::Bits(bits) => bits,
@@ -71,30 +71,22 @@ impl Function {
             for (position, map) in &mut maps {
                 parameters[*position] = ptr::from_mut(map).cast();
             }
-            let (function, stream) = (self.handle as sys::CUfunction, stream.0 as sys::CUstream);
-            let ([x, y, z], threads, bytes, parameters) =
-                (grid, self.threads, self.shared_bytes, parameters.as_mut_ptr());
-            if !self.dependent_launch && self.cluster == 1 {
-                // SAFETY: as below. This call is the quicker of the two.
-                return unsafe {
-                    call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, bytes, stream, parameters, ptr::null_mut()))
-                };
-            }
             let mut attributes = self.attributes();
             let config = sys::CUlaunchConfig {
-                gridDimX: x,
-                gridDimY: y,
-                gridDimZ: z,
-                blockDimX: threads,
+                gridDimX: grid[0],
+                gridDimY: grid[1],
+                gridDimZ: grid[2],
+                blockDimX: self.threads,
                 blockDimY: 1,
                 blockDimZ: 1,
-                sharedMemBytes: bytes,
-                hStream: stream,
-                attrs: attributes.as_mut_ptr(),
+                sharedMemBytes: self.shared_bytes,
+                hStream: stream.0 as sys::CUstream,
+                attrs: if attributes.is_empty() { ptr::null_mut() } else { attributes.as_mut_ptr() },
                 numAttrs: attributes.len() as u32,
             };
+            let function = self.handle as sys::CUfunction;
             // SAFETY: the caller's promise. The driver copies the parameters and attributes before it returns.
-            unsafe { call!(cuLaunchKernelEx(&config, function, parameters, ptr::null_mut())) }
+            unsafe { call!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), ptr::null_mut())) }
         })
     }
 
