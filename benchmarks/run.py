@@ -68,6 +68,10 @@ def beyond_l2(make: Callable[[], Operands]) -> list[Operands]:
     return [first] + [make() for _ in range(min(31, max(1, 200_000_000 // sum(t.nbytes for t in first))))]
 
 
+def matmul_operands(dtype: torch.dtype, m: int, n: int, k: int) -> Operands:
+    return randn(m, k, dtype=dtype), randn(n, k, dtype=dtype).t(), randn(m, n, dtype=dtype)
+
+
 def fp8_operands(m: int, n: int, k: int) -> Operands:
     (a, a_scale), (b, b_scale) = (
         kernels("smalti").quantize(randn(*x), rows) for x, rows in (((m, k), 1), ((n, k), 128))
@@ -118,17 +122,25 @@ def memory() -> Rows:
 def bf16() -> Rows:
     contenders = compilers("matmul", tiles((128, 256, 8, 3), (128, 256, 8, 4), (128, 128, 4, 4), (64, 128, 4, 5)))
     contenders["cublas"] = [lambda x: torch.mm(x[0], x[1], out=x[2])]
-    for m, n, k in [(size,) * 3 for size in (1024, 2048, 4096, 8192)] + [(4096, 14336, 4096), (16, 14336, 4096)]:
-        sets = beyond_l2(lambda m=m, n=n, k=k: (randn(m, k), randn(n, k).t(), randn(m, n)))
-        yield f"bf16 {m}x{n}x{k}", best_times(contenders, sets, sets[0][0].float() @ sets[0][1].float(), 2.5e-3)
+    shapes = [(size,) * 3 for size in (1024, 2048, 4096, 8192)] + [(4096, 14336, 4096), (16, 14336, 4096)]
+    for dtype, m, n, k in [(torch.bfloat16, *shape) for shape in shapes] + [(torch.float16, 4096, 4096, 4096)]:
+        sets = beyond_l2(functools.partial(matmul_operands, dtype, m, n, k))
+        want = sets[0][0].float() @ sets[0][1].float()
+        yield f"bf16 {m}x{n}x{k} {dtype}", best_times(contenders, sets, want, 2.5e-3)
+
+
+def deep_gemm(dependent_launch: bool, x: Operands) -> None:
+    library = importlib.import_module("deep_gemm")
+    library.set_pdl(dependent_launch)
+    library.fp8_gemm_nt(x[0:2], x[2:4], x[4], compiled_dims="nk")
 
 
 def fp8() -> Rows:
-    for name, m, third in (("fp8-decode", 64, (64, 64, 4, 5)), ("fp8-prefill", 4096, (256, 128, 8, 3))):
+    for m in (64, 128, 4096):
+        name, third = ("fp8-prefill", (256, 128, 8, 3)) if m > 128 else ("fp8-decode", (64, 64, 4, 5))
         contenders = compilers("scaled_matmul", tiles((128, 128, 8, 4), (64, 128, 4, 3), third))
         if importlib.util.find_spec("deep_gemm"):
-            gemm = importlib.import_module("deep_gemm").fp8_gemm_nt
-            contenders["deepgemm"] = [lambda x, gemm=gemm: gemm(x[0:2], x[2:4], x[4], compiled_dims="nk")]
+            contenders["deepgemm"] = [functools.partial(deep_gemm, dependent) for dependent in (False, True)]
         for n, k in ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)):
             sets = beyond_l2(functools.partial(fp8_operands, m, n, k))
             a, a_scale, b, b_scale, _ = sets[0]
