@@ -289,3 +289,23 @@ def test_operands_larger_than_shared_memory_go_in_parts(device, m, k):
     a, b, c = (small(*shape, device=device, dtype=torch.float32) for shape in ((m, k), (k, m), (m, m)))
     compiled = exact_product[(1,)](a, b, c, m, k)
     assert torch.equal(c, product(a, b)) and "ieee" in compiled.remarks[0]
+
+
+@smalti.jit
+def chained(q, k, out, scores, steps):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        keys = tl.load(k + step * 4096 + at)
+        score = tl.dot(tl.load(q + at), keys).to(tl.float16)
+        tl.store(scores + at, score)
+        total = tl.dot(score, keys, total)
+    tl.store(out + at, total)
+
+
+def test_a_loop_that_cannot_be_skewed_says_why(device):
+    q, k, scores = small(64, 64, device=device), small(3, 64, 64, device=device), small(64, 64, device=device)
+    out = torch.empty(64, 64, device=device)
+    compiled = chained[(1,)](q, k, out, scores, 3)
+    assert torch.equal(out, product(product(q, k), k).sum(0)) and "skewed" not in words(compiled)
+    assert compiled.remarks[-1].endswith("not skewed: the loop stores, branches or holds another loop")

@@ -40,7 +40,6 @@ pub struct Compiled {
     pub assumptions: Assumptions,
     pub remarks: Vec<Remark>,
     pub schedule: Schedule,
-
     recipe: LaunchRecipe,
 }
 
@@ -72,22 +71,23 @@ enum Obstacle {
 /// Compiles optimised tile IR for launches like `sample`.
 pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch) -> Result<Compiled, Error> {
     let (mut oracle, mut options) = (Oracle::new(sample), options.clone());
-    let (mut sacrifices, mut given_up) = (SACRIFICES.into_iter(), None);
+    let (mut sacrifices, mut given_up) = (SACRIFICES.into_iter(), Vec::new());
     loop {
         let feature = match attempt(func, chip, &options, &mut oracle) {
             Ok(mut compiled) => {
-                let dot = plan::tensor_core_dots(func, &Options::default()).first().map(|&(dot, _)| dot);
-                let remark = dot
-                    .zip(given_up)
-                    .map(|(dot, what)| Remark::on(func, dot, format!("{what}: shared memory is short")));
-                compiled.remarks.extend(remark);
+                if let Some(&(dot, _)) = plan::tensor_core_dots(func, &options).first() {
+                    compiled.remarks.extend(given_up.into_iter().map(|text| Remark::on(func, dot, text)));
+                }
                 return Ok(Compiled { assumptions: oracle.finish(), ..compiled });
             }
-            Err(Obstacle::BarrierInTurn) => Feature::PingPong,
+            Err(Obstacle::BarrierInTurn) => {
+                given_up.push("no ping-pong: the warpgroups meet at a barrier between the dots".into());
+                Feature::PingPong
+            }
             Err(Obstacle::SharedMemory(needed)) => {
                 let (feature, what) =
                     sacrifices.next().ok_or(Error::OutOfSharedMemory { needed, available: chip.shared_bytes })?;
-                given_up = Some(what);
+                given_up.push(format!("{what}: shared memory is short"));
                 feature
             }
         };
@@ -97,7 +97,8 @@ pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch)
 
 fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> Result<Compiled, Obstacle> {
     let lengths = plan::grid::persistence(&Structure::of(func));
-    let (func, skewed) = rewrite::rewrite(func, options, oracle);
+    let mut missed = Vec::new();
+    let (func, skewed) = rewrite::rewrite(func, options, oracle, &mut missed);
     let structure = Structure::of(&func);
     let plan = Plan::new(&structure, chip, options, lengths, oracle);
     let takes_turns = options.allows(Feature::PingPong) && plan.groups() > 1;
@@ -132,5 +133,11 @@ fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> 
     };
     let slots = chip.multiprocessors * memory.resident_blocks;
     let recipe = LaunchRecipe { arguments: func.params.len(), maps: plan.maps, persistence: plan.persistence, slots };
-    Ok(Compiled { kernel, assumptions: Assumptions::default(), remarks: plan.remarks, schedule, recipe })
+    Ok(Compiled {
+        kernel,
+        assumptions: Assumptions::default(),
+        remarks: [plan.remarks, missed].concat(),
+        schedule,
+        recipe,
+    })
 }

@@ -10,12 +10,17 @@ use smalti_ir::launch::Oracle;
 use smalti_opt::edit::remove_dead_code;
 
 pub use self::skew::Turn;
-use crate::Options;
 use crate::options::Feature;
 use crate::plan::tensor_core_dots;
+use crate::{Options, Remark};
 
 /// Also gives the dots of each loop that was skewed.
-pub fn rewrite<'a>(func: &'a Func, options: &Options, oracle: &mut Oracle) -> (Cow<'a, Func>, Vec<Turn>) {
+pub fn rewrite<'a>(
+    func: &'a Func,
+    options: &Options,
+    oracle: &mut Oracle,
+    remarks: &mut Vec<Remark>,
+) -> (Cow<'a, Func>, Vec<Turn>) {
     if tensor_core_dots(func, options).len() < 2 {
         return (Cow::Borrowed(func), Vec::new());
     }
@@ -24,7 +29,7 @@ pub fn rewrite<'a>(func: &'a Func, options: &Options, oracle: &mut Oracle) -> (C
         late_scale::scale_after_maximum(&mut func, oracle);
     }
     let skews = options.allows(Feature::Skew) && options.allows(Feature::WarpSpecialization);
-    let turns = if skews { skew::skew_loops(&mut func, options) } else { Vec::new() };
+    let turns = if skews { skew::skew_loops(&mut func, options, remarks) } else { Vec::new() };
     remove_dead_code(&mut func);
     (Cow::Owned(func), turns)
 }

@@ -14,10 +14,10 @@ use smalti_ir::{BinaryOp, Block, Builder, CompareOp, Func, Inst, Op, Scalar, Val
 use smalti_opt::edit::{ValueMap, clone_inst};
 use smalti_opt::view::Views;
 
-use crate::Options;
 use crate::plan::mma::{self, GROUP_THREADS};
 use crate::plan::tensor_core_dots;
 use crate::structure::{Structure, Use};
+use crate::{Options, Remark};
 
 /// The dots that a skewed loop issues together. Warpgroups take turns at that.
 #[derive(Clone, Copy, Debug)]
@@ -39,14 +39,35 @@ struct Cut {
     crossing: Vec<Value>,
 }
 
-pub fn skew_loops(func: &mut Func, options: &Options) -> Vec<Turn> {
+pub fn skew_loops(func: &mut Func, options: &Options, remarks: &mut Vec<Remark>) -> Vec<Turn> {
     let (structure, views) = (Structure::of(func), Views::of(func));
     let shapes = tensor_core_dots(func, options);
     let (dots, groups): (Vec<Inst>, u32) =
         (shapes.iter().map(|&(dot, _)| dot).collect(), mma::warpgroups(func, &shapes));
     let loops = structure.insts.iter().copied().filter(|&inst| func[inst].op == Op::For && is_long(func, &views, inst));
-    let cuts = loops.filter_map(|inst| Some((inst, cut(&structure, inst, &dots)?)));
-    let cuts: Vec<_> = cuts.filter(|(_, cut)| fits_in_registers(func, cut, groups)).collect();
+    let mut cuts = Vec::new();
+    for inst in loops {
+        let body = &func[func[inst].regions[0]].insts;
+        let own_dots: Vec<Inst> = body.iter().copied().filter(|inst| dots.contains(inst)).collect();
+        let &[first, last] = own_dots.as_slice() else { continue };
+        let only_reads =
+            |&inst: &Inst| func[inst].op.is_pure() || matches!(func[inst].op, Op::Load(hints) if !hints.volatile);
+        let outcome = match body.iter().all(only_reads).then(|| cut(&structure, inst, Turn { first, last })) {
+            None => Err("the loop stores, branches or holds another loop"),
+            Some(None) => Err("the second dot does not take the first's result and only accumulate"),
+            Some(Some(cut)) if !fits_in_registers(func, &cut, groups) => {
+                Err("both dots' results do not fit in registers")
+            }
+            Some(Some(cut)) => Ok(cut),
+        };
+        // Two dots of loaded operands overlap as they stand.
+        let is_loaded = func.producer(mma::source(func, last, 0).value).is_some_and(|of| matches!(of.op, Op::Load(_)));
+        match outcome {
+            Ok(cut) => cuts.push((inst, cut)),
+            Err(why) if !is_loaded => remarks.push(Remark::on(func, last, format!("not skewed: {why}"))),
+            Err(_) => {}
+        }
+    }
     cuts.iter().map(|(inst, cut)| skew(func, *inst, cut)).collect()
 }
 
@@ -67,14 +88,9 @@ fn fits_in_registers(func: &Func, cut: &Cut, groups: u32) -> bool {
     registers <= if groups > 2 { 116 } else { 184 }
 }
 
-fn cut(structure: &Structure, inst: Inst, dots: &[Inst]) -> Option<Cut> {
+fn cut(structure: &Structure, inst: Inst, Turn { first, last }: Turn) -> Option<Cut> {
     let (func, body) = (structure.func, structure.func[inst].regions[0]);
     let insts = &func[body].insts;
-    let only_reads =
-        |&inst: &Inst| func[inst].op.is_pure() || matches!(func[inst].op, Op::Load(hints) if !hints.volatile);
-    insts.iter().all(only_reads).then_some(())?;
-    let own_dots: Vec<Inst> = insts.iter().copied().filter(|inst| dots.contains(inst)).collect();
-    let &[first, last] = own_dots.as_slice() else { return None };
     let &[Use::Yield(_, accumulator)] = structure.uses(func[last].results[0]) else { return None };
 
     // Everything in the body that a value feeds.
