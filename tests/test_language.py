@@ -155,8 +155,9 @@ def test_tritons_variables_are_not_ignored(monkeypatch):
     assert "ieee" in smalti.jit(kernel)[(1,)](p).asm["tile"].lower()
     assert torch.equal(p, torch.eye(16) * (1 + 2**-11))
     monkeypatch.setenv("TRITON_DEBUG", "1")
-    with pytest.raises(smalti.CompilationError, match="unset TRITON_DEBUG"):
-        smalti.jit(kernel)[(1,)](p)
+    monkeypatch.setenv("SMALTI_TARGET", "interp")
+    with pytest.raises(smalti.KernelFault, match="failed an assertion"):
+        smalti.jit(kernel)[(1,)](-p)
 
 
 def test_fusion_can_be_switched_off(target, monkeypatch):

@@ -48,6 +48,8 @@ pub enum Error {
     TilesTooLarge(u64),
     #[error("a tile has {0} axes, and the limit on the CPU is {MAX_RANK}")]
     TooManyAxes(usize),
+    #[error("{0} is not supported on the CPU")]
+    Unsupported(&'static str),
 }
 
 const MAX_ARENA_BYTES: u64 = 1 << 30;
@@ -59,6 +61,16 @@ pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Co
     let ranks = insts.iter().flat_map(|&inst| &func[inst].results).map(|&result| func.ty(result).rank());
     if let Some(rank) = ranks.max().filter(|&rank| rank > MAX_RANK) {
         return Err(Error::TooManyAxes(rank));
+    }
+    for &inst in &insts {
+        return Err(Error::Unsupported(match func[inst].op {
+            smalti_ir::Op::Gather { .. } => "`gather`",
+            smalti_ir::Op::Histogram => "`histogram`",
+            smalti_ir::Op::Print { .. } => "`device_print`",
+            smalti_ir::Op::Assert { .. } => "`device_assert`",
+            smalti_ir::Op::Assembly { .. } => "inline assembly",
+            _ => continue,
+        }));
     }
     let may_wait = insts.iter().any(|&inst| match func[inst].op {
         smalti_ir::Op::Load(hints) => hints.volatile,

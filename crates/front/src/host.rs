@@ -59,6 +59,21 @@ pub struct Source {
     pub first_line: u32,
 }
 
+/// The choices that change what a kernel's source means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// Whether `assert` and `device_assert` are checked. `TRITON_DEBUG` turns it on too.
+    pub debug: bool,
+    /// Whether, under `debug`, it is asserted that `+`, `-` and `*` on integers of up to 32 bits do not overflow.
+    pub sanitize_overflow: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { debug: false, sanitize_overflow: true }
+    }
+}
+
 /// The program around a kernel. It is asked only about names in live code, and its errors are sentences for the user.
 pub trait Host {
     fn source(&mut self, function: Handle) -> Result<Source, String>;
@@ -79,6 +94,10 @@ pub trait Host {
     /// One of Triton's environment variables, if it is set and not empty.
     fn setting(&mut self, name: &str) -> Option<String> {
         std::env::var(name).ok().filter(|value| !value.is_empty())
+    }
+
+    fn options(&mut self) -> Options {
+        Options::default()
     }
 
     /// Shows a line from `static_print`.

@@ -27,8 +27,8 @@ pub struct Name {
 }
 
 /// Names in `triton.language` that have no implementation here. They are refused when called.
-const WITHOUT_IMPLEMENTATION: &str = "bitonic_merge block_type cat constexpr_type device_print dot_scaled dtype flip \
-    gather histogram inline_asm_elementwise interleave join map_elementwise pair_uniform_to_normal philox philox_impl \
+const WITHOUT_IMPLEMENTATION: &str = "bitonic_merge block_type cat constexpr_type dot_scaled dtype flip \
+    gather histogram interleave join map_elementwise pair_uniform_to_normal philox philox_impl \
     rand rand4x randint randint4x randn randn4x slice sort split target_info tensor tensor_descriptor topk tuple \
     uint_to_uniform_float void const";
 

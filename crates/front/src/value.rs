@@ -118,6 +118,15 @@ impl Val {
         if let Self::Tuple(items) = self { items } else { std::slice::from_ref(self) }
     }
 
+    /// The inverse of [`items`](Self::items): the tiles as a tuple if this is one, and otherwise the first.
+    pub fn like(&self, tiles: Vec<Tile>) -> Self {
+        if let Self::Tuple(_) = self {
+            Self::Tuple(tiles.into_iter().map(Self::Tile).collect())
+        } else {
+            tiles[0].into()
+        }
+    }
+
     /// The integer that `what` has to be.
     pub fn int(&self, what: &str) -> Result<i128> {
         match (self.as_int(), self) {

@@ -31,6 +31,8 @@ use self::structure::Structure;
 pub enum Error {
     #[error("the kernel needs {needed} bytes of shared memory and the chip has {available}; use smaller tiles")]
     OutOfSharedMemory { needed: u32, available: u32 },
+    #[error("{0} is not supported on the GPU")]
+    Unsupported(&'static str),
 }
 
 #[derive(Clone, Debug)]
@@ -70,6 +72,16 @@ enum Obstacle {
 
 /// Compiles optimised tile IR for launches like `sample`.
 pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch) -> Result<Compiled, Error> {
+    for inst in func.insts_within(func.body) {
+        return Err(Error::Unsupported(match func[inst].op {
+            smalti_ir::Op::Gather { .. } => "`gather`",
+            smalti_ir::Op::Histogram => "`histogram`",
+            smalti_ir::Op::Print { .. } => "`device_print`",
+            smalti_ir::Op::Assert { .. } => "`device_assert`",
+            smalti_ir::Op::Assembly { .. } => "inline assembly",
+            _ => continue,
+        }));
+    }
     let (mut oracle, mut options) = (Oracle::new(sample), options.clone());
     let (mut sacrifices, mut given_up) = (SACRIFICES.into_iter(), Vec::new());
     loop {

@@ -8,6 +8,7 @@ mod func;
 mod interpret;
 pub mod launch;
 mod op;
+pub mod print;
 mod text;
 mod types;
 mod verify;

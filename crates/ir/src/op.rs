@@ -1,5 +1,7 @@
 //! The operations, each with its operands, results and regions.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 use smalti_num::{AtomicOp, BinaryOp, CacheHint, CastOp, CompareOp, Eviction, MemoryOrder, MemoryScope, UnaryOp};
 
@@ -21,6 +23,14 @@ pub enum Op {
     Reshape,
     /// `(x)`: axis `i` of the result is axis `order[i]` of x.
     Permute(SmallVec<[u8; 4]>),
+    /// `(source, index)`: each element is the source's at the same coordinates, but for `index` along the axis. The
+    /// index is I32 and has the result's shape, which is the source's on the other axes. An index out of range gives
+    /// an unspecified value, and never faults.
+    ///
+    /// This is the one general movement of data. Back ends recognise indices that depend on the coordinates alone.
+    Gather {
+        axis: u8,
+    },
 
     Unary(UnaryOp),
     Binary(BinaryOp),
@@ -68,6 +78,17 @@ pub enum Op {
         axis: u8,
         reverse: bool,
     },
+    /// `(values, mask)` of one axis, giving one axis of any size, both I32: element `i` counts the values that equal
+    /// `i` where the mask holds.
+    Histogram,
+    /// `(x1, ..., xn)` giving m results, all of one shape: PTX that is run on each `pack` elements, with LLVM's
+    /// operand constraints. If it is `pure` it has no effect, so it may be dropped when no result is used.
+    Assembly {
+        text: Arc<str>,
+        constraints: Arc<str>,
+        pure: bool,
+        pack: u32,
+    },
 
     /// `(start, end, step, init...)`, with signed I32 or I64 bounds of one type. The region takes
     /// `(index, carried...)` and yields the next `carried...`, whose last values are the results. It counts as
@@ -78,6 +99,18 @@ pub enum Op {
     While,
     /// `(condition)`, an I1 scalar. Two regions with no parameters yield the results.
     If,
+
+    /// `(x)`: writes the line `pid (X, Y, Z) idx (I, J)<prefix><element>` to the standard output for each element, as
+    /// [`print`](crate::print) spells it. `()`: writes the line `pid (X, Y, Z)<prefix>`.
+    Print {
+        prefix: Arc<str>,
+        hex: bool,
+        signed: bool,
+    },
+    /// `(condition)`, an I1 of any shape. If any element is false, the launch stops with the message.
+    Assert {
+        message: Arc<str>,
+    },
 
     /// Orders the memory accesses of a program's threads. Back ends already do that, so it only fences code motion.
     Barrier,
@@ -102,12 +135,14 @@ impl Op {
         matches!(self, Op::Broadcast | Op::Reshape | Op::Permute(_))
     }
 
-    /// Whether its results depend on its operands alone, and it has no effect. Control flow never counts as pure.
+    /// Whether its results depend on its operands alone, and it has no effect. Control flow and assembly, which
+    /// may have any number of results, never count as pure.
     pub fn is_pure(&self) -> bool {
         use Op::*;
         self.is_elementwise()
             || self.is_rearrangement()
-            || matches!(self, Const(_) | ProgramId(_) | NumPrograms(_) | Iota | Dot(_) | Reduce { .. } | Scan { .. })
+            || matches!(self, Const(_) | ProgramId(_) | NumPrograms(_) | Iota)
+            || matches!(self, Gather { .. } | Dot(_) | Reduce { .. } | Scan { .. } | Histogram)
     }
 }
 

@@ -147,7 +147,19 @@ fn check_types(func: &Func, inst: Inst) -> Check {
             expect("the results", &results, &[])?;
             check_access(&args, value, 1)
         }
-        (Op::Barrier | Op::AwaitPriorGrid | Op::StartNextGrid, []) => expect("the results", &results, &[]),
+        (Op::Assembly { pack, .. }, _) => {
+            let Some(first) = results.first() else { return Err("it should have a result".into()) };
+            let alike = args.iter().chain(&results).all(|ty| ty.shape == first.shape);
+            require!(alike, "the operands and results should have one shape");
+            require!(*pack > 0, "it should take at least one element at a time");
+            Ok(())
+        }
+        (Op::Assert { .. }, [condition]) => {
+            expect("the operands", &args, &[&condition.with_elem(Scalar::I1)]).and(expect("the results", &results, &[]))
+        }
+        (Op::Print { .. }, [] | [_]) | (Op::Barrier | Op::AwaitPriorGrid | Op::StartNextGrid, []) => {
+            expect("the results", &results, &[])
+        }
         (op, _) => match results[..] {
             [result] => check_single_result(op, &args, result),
             _ => Err(format!("it cannot have {} operands and {} results", args.len(), results.len())),
@@ -179,6 +191,18 @@ fn check_single_result(op: &Op, args: &[&Type], result: &Type) -> Check {
             let complete = (0..x.rank()).all(|axis| order.iter().any(|&from| usize::from(from) == axis));
             require!(order.len() == x.rank() && complete, "the order should name each axis of {x} once");
             gives(&Type { elem: x.elem, shape: order.iter().map(|&from| x.shape[usize::from(from)]).collect() })?;
+        }
+        (Op::Gather { axis }, [source, _]) => {
+            let axis = usize::from(*axis);
+            require!(axis < result.rank().min(source.rank()), "it has no axis {axis}");
+            let mut expected = result.clone();
+            expected.shape[axis] = source.shape[axis];
+            operands(&[&expected, &result.with_elem(Scalar::I32)])?;
+        }
+        (Op::Histogram, [values, _]) => {
+            require!(values.rank() == 1 && result.rank() == 1, "it takes and gives one axis");
+            operands(&[&values.with_elem(Scalar::I32), &values.with_elem(Scalar::I1)])?;
+            gives(&result.with_elem(Scalar::I32))?;
         }
         (Op::Unary(op), _) => operands(&[result]).and(takes(unary_takes(*op, elem), elem))?,
         (Op::Binary(op), _) => operands(&[result; 2]).and(takes(binary_takes(*op, elem), elem))?,

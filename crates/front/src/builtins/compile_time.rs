@@ -43,16 +43,6 @@ pub fn static_assert(cx: &mut Lowering, args: Args) -> Result<Val> {
     Err(Diagnostic::new(ErrorKind::StaticAssertion, format!("static assertion failed{detail}")))
 }
 
-/// Checks nothing, as in Triton, unless its debug option asks for what cannot be done.
-pub fn device_assert(cx: &mut Lowering, args: Args) -> Result<Val> {
-    args.bind(1, ["cond", "msg", "mask"])?;
-    let debug = cx.host.setting("TRITON_DEBUG").unwrap_or_default().to_lowercase();
-    if matches!(debug.as_str(), "1" | "true" | "on" | "yes" | "y") {
-        return Err(Diagnostic::unsupported("checking an assertion at run time").help("unset TRITON_DEBUG"));
-    }
-    Ok(Val::None)
-}
-
 pub fn static_print(cx: &mut Lowering, args: Args) -> Result<Val> {
     let separator = args.keywords.iter().find(|(name, _)| name == "sep").map_or(" ".into(), |(_, sep)| sep.to_string());
     let line = args.positional.iter().map(|value| cx.show(value)).collect::<Vec<_>>().join(&separator);

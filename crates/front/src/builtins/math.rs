@@ -47,8 +47,9 @@ pub fn select(cx: &mut Lowering, args: Args) -> Result<Val> {
 }
 
 pub fn operator(cx: &mut Lowering, args: Args, op: Operator) -> Result<Val> {
-    let [x, y, _] = args.bind(2, ["x", "y", "sanitize_overflow"])?;
-    cx.arithmetic(op, &x, &y).map(Val::Tile)
+    let [x, y, sanitize] = args.bind(2, ["x", "y", "sanitize_overflow"])?;
+    let checks = sanitize.is_none() || sanitize.flag("`sanitize_overflow`")?;
+    if checks { cx.checked_arithmetic(op, &x, &y) } else { cx.arithmetic(op, &x, &y) }.map(Val::Tile)
 }
 
 /// Promotes two operands after giving each number its own type.

@@ -63,7 +63,7 @@ impl Access {
 
     pub fn store(self, cx: &mut Lowering, value: &Val, hints: MemoryHints) -> Result<Val> {
         let operands = [self.pointer, self.fit(cx, self.mask)?, self.operand(cx, value)?];
-        cx.builder().inst(Op::Store(hints), &operands.map(|tile| tile.value), &[], &[]);
+        cx.effect(Op::Store(hints), &operands);
         Ok(Val::None)
     }
 
@@ -213,6 +213,6 @@ pub fn compare_exchange(cx: &mut Lowering, args: Args) -> Result<Val> {
 
 pub fn fence(cx: &mut Lowering, args: Args, op: Op) -> Result<Val> {
     args.bind(0, [])?;
-    cx.builder().inst(op, &[], &[], &[]);
+    cx.effect(op, &[]);
     Ok(Val::None)
 }

@@ -1,6 +1,8 @@
 //! The functions of the language that need the compiler's own help. The rest are in the prelude.
 
+mod assembly;
 mod compile_time;
+mod debug;
 mod dot;
 mod math;
 mod memory;
@@ -79,6 +81,7 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Intrinsics, "fma") => math::fma_in_type_of_first,
         (Intrinsics, "polynomial") => math::polynomial,
 
+        (Language, "inline_asm_elementwise") => assembly::inline_asm_elementwise,
         (Language, "dot") => dot::dot,
         (Language, "reduce") => reduce::reduce,
         (Language, "associative_scan") => reduce::scan,
@@ -90,7 +93,8 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "constexpr") => |_, args| args.bind(1, ["value"]).map(|[value]| value),
         (Language, "condition") => |_, args| args.bind(1, ["arg1", "disable_licm"]).map(|[value, _]| value),
         (Language, "assume") => |_, args| args.bind(1, ["cond"]).map(|_| Val::None),
-        (Language, "device_assert") => compile_time::device_assert,
+        (Language, "device_assert") => debug::device_assert,
+        (Language, "device_print") | (Python, "print") => debug::device_print,
         (Language, "static_assert") => compile_time::static_assert,
         (Language, "static_print") => compile_time::static_print,
         (Language, "pointer_type") => compile_time::pointer_type,
@@ -106,7 +110,7 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Python, "isinstance") => compile_time::isinstance,
         (Python, "getattr") => compile_time::getattr,
         (Python, "hasattr") => compile_time::hasattr,
-        (Python, "print") => |cx, args| cx.call_language("device_print", args.positional),
+
         _ => return None,
     })
 }

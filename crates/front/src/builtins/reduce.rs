@@ -28,7 +28,7 @@ pub fn reduce(cx: &mut Lowering, args: Args) -> Result<Val> {
     if keep_dims.flag("`keep_dims`")? {
         results = results.into_iter().map(|tile| cx.reshape(tile, &kept)).collect::<Result<_>>()?;
     }
-    Ok(like(&input, results))
+    Ok(input.like(results))
 }
 
 pub fn scan(cx: &mut Lowering, args: Args) -> Result<Val> {
@@ -36,7 +36,7 @@ pub fn scan(cx: &mut Lowering, args: Args) -> Result<Val> {
     let tiles = operands(cx, &input)?;
     let shape = cx.shape(tiles[0]);
     let op = Op::Scan { axis: axis_of(&axis, shape.len())? as u8, reverse: reverse.flag("`reverse`")? };
-    Ok(like(&input, combine(cx, op, &tiles, &function, &shape)?))
+    Ok(input.like(combine(cx, op, &tiles, &function, &shape)?))
 }
 
 /// Each element's position along an axis, or in row-major order if the axis is `None`.
@@ -59,15 +59,6 @@ fn operands(cx: &mut Lowering, input: &Val) -> Result<Vec<Tile>> {
         bail!("the inputs must be tiles of one shape, not {}", cx.describe(input));
     }
     Ok(tiles)
-}
-
-/// A tuple if the input was one.
-fn like(input: &Val, results: Vec<Tile>) -> Val {
-    if matches!(input, Val::Tuple(_)) {
-        Val::Tuple(results.into_iter().map(Val::Tile).collect())
-    } else {
-        results[0].into()
-    }
 }
 
 fn combine(cx: &mut Lowering, op: Op, tiles: &[Tile], function: &Val, shape: &[u32]) -> Result<Vec<Tile>> {

@@ -92,10 +92,27 @@ impl Lowering<'_> {
     pub fn operate(&mut self, op: Operator, lhs: &Val, rhs: &Val) -> Result<Val> {
         let operand = |value: &Val| value.is_number() || matches!(value, Val::Tile(_));
         if operand(lhs) && operand(rhs) && !(lhs.is_number() && rhs.is_number()) {
-            self.arithmetic(op, lhs, rhs).map(Val::Tile)
+            self.checked_arithmetic(op, lhs, rhs).map(Val::Tile)
         } else {
             self.operate_on_constants(op, lhs, rhs)
         }
+    }
+
+    /// Like [`arithmetic`](Self::arithmetic), with the assertion against overflow that the options may ask for.
+    pub fn checked_arithmetic(&mut self, op: Operator, lhs: &Val, rhs: &Val) -> Result<Tile> {
+        let result = self.arithmetic(op, lhs, rhs)?;
+        let is_asked = self.options.debug && self.options.sanitize_overflow && self.in_user_code() && !self.speculating;
+        let can_overflow = matches!(op, Operator::Add | Operator::Sub | Operator::Mul) && result.dtype.is_int();
+        if is_asked && can_overflow && result.dtype.bits() < 64 {
+            let [a, b] = self.promote(lhs, rhs, false)?;
+            let (a, b) = (self.cast(a, DType::INT64)?, self.cast(b, DType::INT64)?);
+            let exact = self.arithmetic(op, &a.into(), &b.into())?;
+            let wrapped = self.cast(result, DType::INT64)?;
+            let holds = self.compare(Operator::Eq, &exact.into(), &wrapped.into())?;
+            let message = format!("int{} overflow detected for operation {}", result.dtype.bits(), op.spelling().1);
+            self.effect(Op::Assert { message: message.into() }, &[holds]);
+        }
+        Ok(result)
     }
 
     /// Converts two operands to their common type and shape. A number adopts the other operand's type if it can.
@@ -208,12 +225,21 @@ impl Lowering<'_> {
         self.arithmetic(Operator::Sub, &Val::Bool(false), &tile.into())
     }
 
-    pub(super) fn invert(&mut self, tile: Tile) -> Result<Tile> {
+    pub fn invert(&mut self, tile: Tile) -> Result<Tile> {
         if !tile.dtype.is_int() {
             bail!("`~` takes integers, not {}", tile.dtype);
         }
         let ones = self.tile_of(&Val::Int(-1), tile.dtype)?;
         self.arithmetic(Operator::Xor, &tile.into(), &ones.into())
+    }
+
+    /// The values as tiles of one shape.
+    pub fn broadcast_all(&mut self, values: &[Val]) -> Result<Vec<Tile>> {
+        let tiles = values.iter().map(|value| self.tile(value)).collect::<Result<Vec<_>>>()?;
+        let Some(&first) = tiles.first() else { return Ok(tiles) };
+        let widest =
+            tiles.iter().try_fold(first, |widest, &tile| self.broadcast([widest, tile]).map(|[wider, _]| wider))?;
+        tiles.into_iter().map(|tile| Ok(self.broadcast([tile, widest])?[0])).collect()
     }
 
     pub fn select(&mut self, condition: Tile, if_true: Tile, if_false: Tile) -> Result<Tile> {

@@ -25,7 +25,7 @@ use crate::diagnostic::Result;
 use crate::names::{self, Name};
 use crate::syntax::Syntax;
 use crate::value::{Tile, Val};
-use crate::{Constant, DType, Diagnostic, Handle, Host, limits};
+use crate::{Constant, DType, Diagnostic, Handle, Host, Options, limits};
 
 /// Ordered, so that the IR does not depend on a hash.
 type Locals = BTreeMap<Identifier, Val>;
@@ -59,6 +59,7 @@ enum Exit {
 pub struct Lowering<'a> {
     pub host: &'a mut dyn Host,
     pub func: Func,
+    pub options: Options,
     block: Block,
     loc: Loc,
     frame: Frame,
@@ -77,8 +78,12 @@ impl<'a> Lowering<'a> {
         let mut func = Func::new(name);
         func.files.push(syntax.source.file.clone());
         let (callee, locals) = (Callee::User(kernel), Locals::new());
+        let mut options = host.options();
+        let debug = host.setting("TRITON_DEBUG").unwrap_or_default().to_lowercase();
+        options.debug |= matches!(debug.as_str(), "1" | "true" | "on" | "yes" | "y");
         Self {
             host,
+            options,
             block: func.body,
             func,
             loc: Loc::default(),
@@ -107,6 +112,17 @@ impl<'a> Lowering<'a> {
     /// Emits an instruction whose result has the shape of its first operand.
     pub fn elementwise(&mut self, op: Op, args: &[Tile], dtype: DType) -> Result<Tile> {
         self.emit(op, args, dtype, &self.shape(args[0]))
+    }
+
+    /// Emits an instruction with no result.
+    pub fn effect(&mut self, op: Op, args: &[Tile]) {
+        let args: smalti_ir::Values = args.iter().map(|arg| arg.value).collect();
+        self.builder().inst(op, &args, &[], &[]);
+    }
+
+    /// Whether the code being lowered is the user's, and not the prelude's.
+    fn in_user_code(&self) -> bool {
+        matches!(self.frame.callee, Callee::User(_))
     }
 
     pub fn shape(&self, tile: Tile) -> Shape {
@@ -167,7 +183,7 @@ impl<'a> Lowering<'a> {
     /// Runs `lower` on behalf of a stretch of source, which its instructions and errors then point to. Work inside the
     /// prelude is put down to the user's call.
     fn at<T>(&mut self, range: TextRange, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (outer, in_user_code) = (self.loc, matches!(self.frame.callee, Callee::User(_)));
+        let (outer, in_user_code) = (self.loc, self.in_user_code());
         if in_user_code {
             let (line, start) = self.frame.syntax.line_of(range);
             self.loc = Loc { file: self.frame.file, line, column: (range.start().to_usize() - start + 1) as u32 };

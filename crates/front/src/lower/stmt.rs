@@ -83,7 +83,9 @@ impl Lowering<'_> {
             Stmt::While(statement) => self.run_while(statement),
             Stmt::Assert(statement) => {
                 let test = self.eval(&statement.test)?;
-                self.call_language("device_assert", vec![test]).map(drop)
+                let message = statement.msg.as_deref().filter(|_| self.options.debug);
+                let message = message.map_or(Ok(Val::None), |message| self.eval(message))?;
+                self.call_language("device_assert", vec![test, message]).map(drop)
             }
             Stmt::Raise(_) => bail!("the kernel reaches a `raise`"),
             Stmt::Break(_) => Err(refuse("`break`").help("use a `while` loop with the condition in its test")),

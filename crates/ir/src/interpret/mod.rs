@@ -6,6 +6,7 @@
 mod memory;
 mod tile;
 
+use std::io::Write;
 use std::rc::Rc;
 
 use cranelift_entity::SecondaryMap;
@@ -13,6 +14,7 @@ use cranelift_entity::SecondaryMap;
 use self::memory::Memory;
 use self::tile::AxisView;
 use crate::launch::Launch;
+use crate::print::{self, Notation};
 use crate::{Block, Error, Func, Inst, InstData, Op, Scalar, Value, verify};
 
 /// Runs every program of the launch. An access that misses the launch's allocations is an error.
@@ -118,7 +120,21 @@ impl Machine<'_> {
             Op::Reduce { axis } => self.reduce(data, axis),
             Op::Scan { axis, reverse } => self.scan(data, axis, reverse),
             Op::Load(_) | Op::Store(_) | Op::Atomic { .. } => vec![self.access(inst)?],
-            Op::Barrier | Op::AwaitPriorGrid | Op::StartNextGrid => Vec::new(),
+            Op::Assembly { .. } => return Err(self.fault(inst, "cannot run inline assembly")),
+            Op::Print { ref prefix, hex, signed } => {
+                let operand = data.args.first().map(|&arg| {
+                    let ty = self.func.ty(arg);
+                    (ty, Notation::of(ty.elem, hex, signed), &self.values[arg].bits[..])
+                });
+                // As with `printf`, a closed output does not stop the program.
+                let _ = std::io::stdout().write_all(print::lines(self.program, prefix, operand).as_bytes());
+                Vec::new()
+            }
+            Op::Assert { ref message } if self.values[data.args[0]].bits.contains(&0) => {
+                let error = self.fault(inst, &format!("failed an assertion: {message}"));
+                return Err(Error { instruction: None, ..error });
+            }
+            Op::Assert { .. } | Op::Barrier | Op::AwaitPriorGrid | Op::StartNextGrid => Vec::new(),
             _ => vec![self.compute(data)],
         };
         self.define(&data.results, results);
@@ -141,11 +157,13 @@ impl Machine<'_> {
         let data = &self.func[inst];
         let elem = self.func.ty(data.args[2]).elem;
         let args = self.tiles(&data.args);
-        let bits = self.memory.access(&data.op, elem, &args).map_err(|fault| {
-            let [x, y, z] = self.program;
-            Error::new(self.func, Some(inst), format!("program ({x}, {y}, {z}) {fault}"))
-        })?;
+        let bits = self.memory.access(&data.op, elem, &args).map_err(|fault| self.fault(inst, &fault))?;
         Ok(Tile { bits: Rc::new(bits), untracked: elem == Scalar::Ptr })
+    }
+
+    fn fault(&self, inst: Inst, what: &str) -> Error {
+        let [x, y, z] = self.program;
+        Error::new(self.func, Some(inst), format!("program ({x}, {y}, {z}) {what}"))
     }
 
     /// Evaluates a pure operation with no region.
@@ -161,6 +179,8 @@ impl Machine<'_> {
             Op::Reshape | Op::MultipleOf(_) | Op::Contiguous(_) => return self.values[data.args[0]].clone(),
             Op::Broadcast => tile::broadcast(arg(0), &arg_ty(0).shape, &ty.shape),
             Op::Permute(order) => tile::permute(arg(0), &arg_ty(0).shape, order),
+            Op::Gather { axis } => AxisView::new(&arg_ty(0).shape, *axis).pick(arg(0), arg(1)),
+            Op::Histogram => tile::histogram(arg(0), arg(1), ty.elements()),
             Op::Unary(op) => tile::map([arg(0)], |[x]| op.apply(ty.elem, x)),
             Op::Binary(op) => tile::map([arg(0), arg(1)], |[a, b]| op.apply(ty.elem, a, b)),
             Op::Compare(op) => {

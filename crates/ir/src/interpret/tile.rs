@@ -62,10 +62,29 @@ impl AxisView {
         gather(bits, vec![(self.size, self.inner), (self.outer, self.size * self.inner), (self.inner, 1)])
     }
 
+    /// Takes each element from the position on the axis that `indices` gives, or from the last if there is no such.
+    pub fn pick(self, bits: &[u64], indices: &[u64]) -> Vec<u64> {
+        let slab = indices.len() / self.outer;
+        let element = |(at, &index): (usize, &u64)| {
+            bits[(at / slab * self.size + (index as usize).min(self.size - 1)) * self.inner + at % self.inner]
+        };
+        indices.iter().enumerate().map(element).collect()
+    }
+
     /// Undoes `axis_first`.
     pub fn axis_back(self, bits: &[u64]) -> Vec<u64> {
         gather(bits, vec![(self.outer, self.inner), (self.size, self.lanes()), (self.inner, 1)])
     }
+}
+
+pub fn histogram(values: &[u64], mask: &[u64], bins: usize) -> Vec<u64> {
+    let mut counts = vec![0; bins];
+    for (&value, &counted) in values.iter().zip(mask) {
+        if let Some(count) = counts.get_mut(value as usize) {
+            *count += counted;
+        }
+    }
+    counts
 }
 
 /// `acc + a @ b`. An F64 holds every product of narrower floats exactly, and every sum of I8 products.

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::print::quote;
 use crate::{
     AtomicOp, BinaryOp, CacheHint, CastOp, CompareOp, DotPrecision, Eviction, MemoryHints, MemoryOrder, MemoryScope,
     Op, Scalar, UnaryOp,
@@ -76,6 +77,7 @@ pub fn spell(op: &Op, elem: Scalar) -> (&'static str, Vec<String>) {
         Op::Broadcast => ("broadcast", vec![]),
         Op::Reshape => ("reshape", vec![]),
         Op::Permute(order) => ("permute", list(order)),
+        Op::Gather { axis } => ("gather", list(&[axis])),
         Op::Unary(op) => (op.name(), vec![]),
         Op::Binary(op) => (op.name(), vec![]),
         Op::Compare(op) => (op.name(), vec![]),
@@ -92,6 +94,16 @@ pub fn spell(op: &Op, elem: Scalar) -> (&'static str, Vec<String>) {
         Op::Reduce { axis } => ("reduce", list(&[axis])),
         Op::Scan { axis, reverse: false } => ("scan", list(&[axis])),
         Op::Scan { axis, reverse: true } => ("scan", vec![axis.to_string(), "reverse".into()]),
+        Op::Histogram => ("histogram", vec![]),
+        Op::Assembly { text, constraints, pure, pack } => {
+            let purity = if *pure { "pure" } else { "impure" };
+            ("assembly", vec![quote(text), quote(constraints), purity.into(), pack.to_string()])
+        }
+        Op::Print { prefix, hex, signed } => {
+            let (base, sign) = (if *hex { "hex" } else { "decimal" }, if *signed { "signed" } else { "unsigned" });
+            ("print", vec![quote(prefix), base.into(), sign.into()])
+        }
+        Op::Assert { message } => ("assert", vec![quote(message)]),
         Op::For => ("for", vec![]),
         Op::While => ("while", vec![]),
         Op::If => ("if", vec![]),
@@ -101,7 +113,7 @@ pub fn spell(op: &Op, elem: Scalar) -> (&'static str, Vec<String>) {
     }
 }
 
-/// The inverse of [`spell`].
+/// The inverse of [`spell`], given strings without their quotes.
 pub fn read(name: &str, attributes: &[&str], elem: Scalar) -> Option<Op> {
     fn list<T: std::str::FromStr>(words: &[&str]) -> Option<SmallVec<[T; 4]>> {
         words.iter().map(|word| word.parse().ok()).collect()
@@ -125,6 +137,7 @@ pub fn read(name: &str, attributes: &[&str], elem: Scalar) -> Option<Op> {
         ("broadcast", []) => Op::Broadcast,
         ("reshape", []) => Op::Reshape,
         ("permute", _) => Op::Permute(list(attributes)?),
+        ("gather", [axis]) => Op::Gather { axis: axis.parse().ok()? },
         ("select", []) => Op::Select,
         ("fma", []) => Op::Fma,
         ("offset", [stride]) => Op::Offset { stride: stride.parse().ok()? },
@@ -138,6 +151,17 @@ pub fn read(name: &str, attributes: &[&str], elem: Scalar) -> Option<Op> {
         ("dot", [precision]) => Op::Dot(Named::named(precision)?),
         ("reduce", [axis]) => Op::Reduce { axis: axis.parse().ok()? },
         ("scan", [axis] | [axis, "reverse"]) => Op::Scan { axis: axis.parse().ok()?, reverse: attributes.len() == 2 },
+        ("histogram", []) => Op::Histogram,
+        ("assembly", &[text, constraints, purity @ ("pure" | "impure"), pack]) => Op::Assembly {
+            text: text.into(),
+            constraints: constraints.into(),
+            pure: purity == "pure",
+            pack: pack.parse().ok()?,
+        },
+        ("print", &[prefix, base @ ("hex" | "decimal"), sign @ ("signed" | "unsigned")]) => {
+            Op::Print { prefix: prefix.into(), hex: base == "hex", signed: sign == "signed" }
+        }
+        ("assert", &[message]) => Op::Assert { message: message.into() },
         ("for", []) => Op::For,
         ("while", []) => Op::While,
         ("if", []) => Op::If,

@@ -40,7 +40,7 @@ impl<'a> Parser<'a> {
             self.func.files.push(file);
         }
         self.expect("kernel")?;
-        self.func.name = if self.sees("\"") { self.string()? } else { self.word()?.into() };
+        self.func.name = self.word_or_string()?;
         self.expect("(")?;
         if !self.sees(")") {
             self.list(Self::param)?;
@@ -86,9 +86,10 @@ impl<'a> Parser<'a> {
         let name = self.word()?;
         let mut attributes = Vec::new();
         if self.eat_on_line("<") {
-            attributes = self.list(Self::word)?;
+            attributes = self.list(Self::word_or_string)?;
             self.expect(">")?;
         }
+        let attributes: Vec<&str> = attributes.iter().map(String::as_str).collect();
         let args = self.operands()?;
         let types = if self.eat_on_line(":") { self.list(Self::ty)? } else { Vec::new() };
         if types.len() != labels.len() {
@@ -186,6 +187,10 @@ impl<'a> Parser<'a> {
         let word;
         (word, self.rest) = self.rest.split_at(end);
         Ok(word)
+    }
+
+    fn word_or_string(&mut self) -> Result<String> {
+        if self.sees("\"") { self.string() } else { self.word().map(String::from) }
     }
 
     fn string(&mut self) -> Result<String> {

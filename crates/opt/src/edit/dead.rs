@@ -27,6 +27,7 @@ pub fn remove_dead_code(func: &mut Func) {
 fn has_effect(op: &Op) -> bool {
     match op {
         Op::Load(hints) => hints.volatile,
+        Op::Assembly { pure, .. } => !pure,
         Op::For | Op::While | Op::If => false,
         _ => !op.is_pure(),
     }

@@ -97,7 +97,7 @@ impl AxisFacts {
                         self.values[result] = a.meet(b);
                     }
                 }
-                Op::Reduce { .. } | Op::Scan { .. } => {
+                Op::Reduce { .. } | Op::Scan { .. } | Op::Assembly { .. } => {
                     for &result in &data.results {
                         self.values[result] = Facts::unknown(func.ty(result));
                     }

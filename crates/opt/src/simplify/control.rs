@@ -31,6 +31,7 @@ impl Simplifier<'_> {
                 && self.old[data.regions[0]].insts.iter().all(|&inst| self.old[inst].op.is_pure()))
             .then(|| args.into()),
             Op::Load(_) if self.func.constant(args[1]) == Some(0) => Some(smallvec![args[2]]),
+            Op::Assert { .. } if self.func.constant(args[0]) == Some(1) => Some(Values::new()),
             Op::Store(_) if self.func.constant(args[1]) == Some(0) => Some(Values::new()),
             _ => None,
         }
