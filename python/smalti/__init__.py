@@ -1,11 +1,20 @@
 """A compiler for Triton kernels, for Hopper GPUs and for CPUs."""
 
-from . import language, testing, tools
+from . import backends, compiler, knobs, language, runtime, testing, tools
 from ._device import DeviceArray, to_device
 from ._native import CompiledKernel, __version__
-from .errors import CompilationError, DeviceError, KernelFault, OutOfResources, SmaltiError, ToolchainError, TritonError
+from .errors import (
+    CompilationError,
+    DeviceError,
+    InterpreterError,
+    KernelFault,
+    OutOfResources,
+    SmaltiError,
+    ToolchainError,
+    TritonError,
+)
 from .runtime.autotuner import Config, autotune, heuristics
-from .runtime.jit import JITFunction, KernelInterface, constexpr_function, jit
+from .runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, constexpr_function, jit, reinterpret
 
 __all__ = [
     "CompilationError",
@@ -13,21 +22,29 @@ __all__ = [
     "Config",
     "DeviceArray",
     "DeviceError",
+    "InterpreterError",
     "JITFunction",
     "KernelFault",
     "KernelInterface",
+    "MockTensor",
     "OutOfResources",
     "SmaltiError",
+    "TensorWrapper",
     "ToolchainError",
     "TritonError",
     "__version__",
     "autotune",
+    "backends",
     "cdiv",
+    "compiler",
     "constexpr_function",
     "heuristics",
     "jit",
+    "knobs",
     "language",
     "next_power_of_2",
+    "reinterpret",
+    "runtime",
     "set_allocator",
     "testing",
     "to_device",

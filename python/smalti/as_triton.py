@@ -51,6 +51,8 @@ def _install() -> None:
     vars(triton).update({name: getattr(smalti, name) for name in smalti.__all__})
     vars(triton).update(__version__=_TRITON_VERSION, __file__=__file__, __getattr__=_attribute)
     sys.modules["triton"] = triton
+    # Importing a module binds it in its package, which would hide the object `runtime.driver`.
+    sys.modules["triton.runtime.driver"] = sys.modules["smalti.runtime.driver"]
     sys.meta_path.insert(0, aliases)
 
 

@@ -39,3 +39,11 @@ class DeviceError(SmaltiError, RuntimeError):
 
 class KernelFault(SmaltiError, RuntimeError):
     """The interpreter or the simulator caught an access out of bounds, a race or a deadlock."""
+
+
+class AutotunerError(SmaltiError, ValueError):
+    """No configuration is left to choose from."""
+
+
+PTXASError = ToolchainError
+InterpreterError = KernelFault

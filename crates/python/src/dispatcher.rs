@@ -12,7 +12,7 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 use smalti_runtime::{Kernel, Options, Stream, Target, Variant, catch_panics, options_from_environment};
 
-use crate::arrays::torch;
+use crate::arrays::{Place, torch};
 use crate::compiled::CompiledKernel;
 use crate::errors::{about, runtime_error, source_error};
 use crate::host::{PythonHost, Read};
@@ -26,6 +26,14 @@ static SOURCE_EDITS: AtomicU64 = AtomicU64::new(0);
 #[pyfunction]
 pub fn note_source_edit() {
     SOURCE_EDITS.fetch_add(1, Relaxed);
+}
+
+/// Whether `knobs.runtime` may hold a setting or a hook that launches have to heed.
+static WATCHED: AtomicBool = AtomicBool::new(false);
+
+#[pyfunction]
+pub fn set_watched(watched: bool) {
+    WATCHED.store(watched, Relaxed);
 }
 
 /// What the front end made of one set of tokens, for one target and options.
@@ -207,6 +215,12 @@ fn run<'a>(
         let (name, kernel) = (pointer.parameter, &kernel.func().name);
         return Err(PyValueError::new_err(format!(
             "`{name}` is read-only, and {kernel}() may write to it; pass a copy"
+        )));
+    }
+    if let Some(pointer) = live.pointers.iter().find(|pointer| pointer.array.place == Place::Nowhere) {
+        return Err(PyValueError::new_err(format!(
+            "`{}` is a MockTensor, which only `warmup` takes",
+            pointer.parameter
         )));
     }
     if destination.copies {

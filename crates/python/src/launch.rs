@@ -107,20 +107,21 @@ pub struct Destination {
 pub fn destination(py: Python<'_>, pointers: &[Pointer]) -> PyResult<Destination> {
     let placed = pointers.iter().find_map(|pointer| match pointer.array.place {
         Place::On(target) => Some((pointer, target)),
-        Place::Host => None,
+        Place::Host | Place::Nowhere => None,
     });
     let Some((first, target)) = placed else {
+        let on_host = pointers.iter().any(|pointer| pointer.array.place == Place::Host);
         let target = match Target::from_environment().map_err(runtime_error)? {
             Some(target) => target,
-            None if pointers.is_empty() => torch::current_device(py)?.map_or(Target::Cpu, Target::Cuda),
+            None if !on_host => torch::current_device(py)?.map_or(Target::Cpu, Target::Cuda),
             None => Target::Cpu,
         };
-        return Ok(Destination { target, copies: !pointers.is_empty() && matches!(target, Target::Cuda(_)) });
+        return Ok(Destination { target, copies: on_host && matches!(target, Target::Cuda(_)) });
     };
     let is_out_of_reach = |pointer: &&Pointer| match (pointer.array.place, target) {
         (Place::On(other), _) => other != target,
         (Place::Host, Target::Cuda(_)) => !pointer.array.is_pinned(),
-        (Place::Host, _) => false,
+        (Place::Host | Place::Nowhere, _) => false,
     };
     let Some(stray) = pointers.iter().find(is_out_of_reach) else { return Ok(Destination { target, copies: false }) };
     let place = if let Place::On(other) = stray.array.place { other.to_string() } else { "the host".into() };

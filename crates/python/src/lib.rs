@@ -3,11 +3,13 @@
 mod arrays;
 mod compiled;
 mod deep_gemm;
+mod devices;
 mod dispatcher;
 mod errors;
 mod host;
 mod launch;
 mod options;
+mod package;
 mod signature;
 mod specialize;
 mod tuning;
@@ -25,7 +27,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<deep_gemm::GemmCall>()?;
     module.add_function(wrap_pyfunction!(deep_gemm::quantize, module)?)?;
     module.add_function(wrap_pyfunction!(deep_gemm::library_compilations, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::current_gpu, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::current_stream, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::gpu_count, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::gpu_properties, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::host_processors, module)?)?;
     module.add_class::<dispatcher::Dispatcher>()?;
+    module.add_function(wrap_pyfunction!(dispatcher::set_watched, module)?)?;
     module.add_function(wrap_pyfunction!(dispatcher::note_source_edit, module)?)?;
     module.add_class::<tuning::Backup>()?;
     module.add_function(wrap_pyfunction!(tuning::gpu_of, module)?)?;

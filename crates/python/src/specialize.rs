@@ -6,13 +6,13 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use smalti_front::{Argument, Constant, DType};
 
 use crate::arrays::{Array, is_numpy_scalar};
 use crate::host::PythonHost;
+use crate::package::{CONSTEXPR, DESCRIPTOR, DTYPE, JIT};
 use crate::signature::Parameter;
 
 const MAX_NESTING: u32 = 32;
@@ -145,7 +145,7 @@ impl<'a, 'py> Specialized<'a, 'py> {
             || JIT.includes(value)?
         {
             self.constant(value, nesting)?;
-        } else if let Some(array) = Array::of_dlpack(value)? {
+        } else if let Some(array) = Array::of_unusual(value)? {
             self.pointer(parameter, array.element, array)?;
         } else {
             return Err(PyTypeError::new_err(format!(
@@ -280,11 +280,10 @@ fn as_constant(argument: &Argument) -> Option<&Constant> {
 }
 
 fn array<'py>(value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
-    if let Some(array) = Array::of(value)? {
-        return Ok(array);
+    match Array::of_any(value)? {
+        Some(array) => Ok(array),
+        None => Err(PyTypeError::new_err(format!("expected an array, not a {}", value.get_type().name()?))),
     }
-    let class = value.get_type().name()?;
-    Array::of_dlpack(value)?.ok_or_else(|| PyTypeError::new_err(format!("expected an array, not a {class}")))
 }
 
 fn integer(value: &Bound<'_, PyAny>) -> PyResult<i128> {
@@ -299,18 +298,4 @@ fn holds(dtype: DType, int: i128) -> bool {
 
 fn deeper(nesting: u32) -> PyResult<u32> {
     nesting.checked_sub(1).ok_or_else(|| PyValueError::new_err(format!("tuples may nest at most {MAX_NESTING} deep")))
-}
-
-/// A class of the package, by its module and name.
-struct Class(&'static str, &'static str, PyOnceLock<Py<PyType>>);
-
-static CONSTEXPR: Class = Class("smalti.language", "constexpr", PyOnceLock::new());
-static DTYPE: Class = Class("smalti.language", "dtype", PyOnceLock::new());
-static JIT: Class = Class("smalti", "JITFunction", PyOnceLock::new());
-static DESCRIPTOR: Class = Class("smalti.tools.tensor_descriptor", "TensorDescriptor", PyOnceLock::new());
-
-impl Class {
-    fn includes(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(crate::is_of_class(object, self.2.import(object.py(), self.0, self.1)?.as_unbound()))
-    }
 }

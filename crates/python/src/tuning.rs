@@ -15,8 +15,8 @@ type Named<'py> = Vec<(String, Bound<'py, PyAny>)>;
 fn arrays_among<'a, 'py>(values: &'a Named<'py>) -> PyResult<Vec<Pointer<'a, 'py>>> {
     let mut pointers = Vec::new();
     for (index, (parameter, value)) in values.iter().enumerate() {
-        let array = Array::of(value).transpose().or_else(|| Array::of_dlpack(value).transpose()).transpose();
-        let array = array.map_err(|error| about(value.py(), &format!("argument `{parameter}`"), error))?;
+        let array =
+            Array::of_any(value).map_err(|error| about(value.py(), &format!("argument `{parameter}`"), error))?;
         pointers.extend(array.map(|array| Pointer { index, parameter, array }));
     }
     Ok(pointers)

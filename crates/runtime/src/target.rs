@@ -35,6 +35,15 @@ impl Target {
         Ok(Self::from_environment()?.or_else(|| usable_gpu().map(Self::Cuda)).unwrap_or(Self::Cpu))
     }
 
+    /// Its multiprocessors, or the CPU's threads.
+    pub fn processors(self) -> Result<u32> {
+        Ok(match self {
+            Self::Interpreter | Self::Cpu => smalti_cpu::threads() as u32,
+            Self::Simulator { multiprocessors, .. } => multiprocessors,
+            Self::Cuda(ordinal) => Gpu::get(ordinal)?.multiprocessors,
+        })
+    }
+
     /// Waits for all that was launched. Only GPUs run kernels after their launch has returned.
     pub fn synchronize(self) -> Result<()> {
         match self {

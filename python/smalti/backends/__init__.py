@@ -1,3 +1,16 @@
-"""The back ends that `torch.compile` may generate kernels for: none. PyTorch imports this if there is a `triton`."""
+"""The back ends, under the names that PyTorch looks for."""
 
-backends: dict[str, object] = {}
+from typing import NamedTuple
+
+from .compiler import BaseBackend, CPUBackend, CUDABackend
+from .driver import CPUDriver, CudaDriver, DriverBase
+
+__all__ = ["Backend", "BaseBackend", "DriverBase", "backends"]
+
+
+class Backend(NamedTuple):
+    compiler: type[BaseBackend]
+    driver: type[DriverBase]
+
+
+backends = {"nvidia": Backend(CUDABackend, CudaDriver), "cpu": Backend(CPUBackend, CPUDriver)}

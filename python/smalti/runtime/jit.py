@@ -10,7 +10,11 @@ from typing import Any, NoReturn, TypeVar, overload
 
 from .. import _native
 from .._native import CompiledKernel
+from .._utils import type_canonicalisation_dict as type_canonicalisation_dict
 from ..language import dtype
+from ._stand_ins import MockTensor as MockTensor
+from ._stand_ins import TensorWrapper as TensorWrapper
+from ._stand_ins import reinterpret as reinterpret
 
 Grid = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 
@@ -68,7 +72,7 @@ class KernelInterface:
 
     def warmup(self, *args: object, grid: Grid, **kwargs: object) -> CompiledKernel:
         """Compiles for a launch, without running it."""
-        return self.run(*args, grid=grid, warmup=True, **kwargs)
+        return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
 
     def __getitem__(self, grid: Grid) -> Callable[..., CompiledKernel]:
         return partial(self.run, grid=grid, warmup=False)

@@ -3,6 +3,7 @@
 mod device;
 mod dlpack;
 mod numpy;
+mod stand_in;
 pub mod torch;
 
 use std::cell::OnceCell;
@@ -23,6 +24,8 @@ pub enum Place {
     /// Host memory, for whichever target `SMALTI_TARGET` names.
     Host,
     On(Target),
+    /// It has no memory, and serves only to compile for.
+    Nowhere,
 }
 
 pub struct Array<'py> {
@@ -37,6 +40,7 @@ pub struct Array<'py> {
 
 enum Extent<'py> {
     Known(Range<u64>),
+    Unknown,
     /// Finding it costs more than the rest of a launch, and few launches need it.
     Later(fn(&Bound<'py, PyAny>) -> PyResult<Range<u64>>, OnceCell<Option<Range<u64>>>),
 }
@@ -58,14 +62,23 @@ impl<'py> Array<'py> {
     }
 
     /// The last resort: asking any object for a method is slow.
-    pub fn of_dlpack(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
-        object.hasattr(intern!(object.py(), "__dlpack__"))?.then(|| dlpack::array(object)).transpose()
+    pub fn of_unusual(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        if object.hasattr(intern!(object.py(), "__dlpack__"))? {
+            dlpack::array(object).map(Some)
+        } else {
+            stand_in::array(object)
+        }
+    }
+
+    pub fn of_any(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        Self::of(object)?.map_or_else(|| Self::of_unusual(object), |array| Ok(Some(array)))
     }
 
     /// The addresses that a kernel may reach through it.
     pub fn allocation(&self) -> Option<Range<u64>> {
         match &self.extent {
             Extent::Known(range) => Some(range.clone()),
+            Extent::Unknown => None,
             Extent::Later(find, found) => found.get_or_init(|| find(&self.owner).ok()).clone(),
         }
     }
