@@ -44,12 +44,17 @@ impl Buffer {
 
 #[derive(Default)]
 pub struct Arena {
-    pub size: u64,
+    size: u64,
     /// Offsets and sizes, the most recently used last.
     free: Vec<(i64, u64)>,
 }
 
 impl Arena {
+    /// With room for a shuffle that reads two vectors from the last element on.
+    pub fn bytes(&self) -> u64 {
+        self.size.saturating_add(2 * LINE)
+    }
+
     /// A buffer whose rows lie along `minor`, and are padded so that whole vectors can be read and written.
     pub fn allocate(&mut self, elem: Type, shape: &[u32], minor: usize) -> Buffer {
         let mut strides = smallvec![elem.elem_bytes(); shape.len()];
@@ -65,10 +70,10 @@ impl Arena {
         Buffer { elem, offset: self.reserve(size), strides, size }
     }
 
-    /// A row-major buffer with no gaps. Its last vector may reach past its last element.
+    /// A row-major buffer with no gaps. Its last two vectors may reach past its last element.
     pub fn allocate_dense(&mut self, elem: Type, shape: &[u32]) -> Buffer {
         let bytes = shape.iter().map(|&size| u64::from(size)).product::<u64>() * elem.elem_bytes();
-        let size = bytes.next_multiple_of(LINE) + LINE;
+        let size = bytes.next_multiple_of(LINE) + 2 * LINE;
         Buffer { elem, offset: self.reserve(size), strides: SmallVec::new(), size }.dense(shape)
     }
 

@@ -12,6 +12,7 @@ pub type Axes = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Coord {
     Zero,
+    One,
     Counter(usize),
     /// A vector of consecutive positions that starts at the counter.
     Vector(usize),
@@ -24,6 +25,7 @@ impl fmt::Display for Coord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Zero => write!(f, "0"),
+            Self::One => write!(f, "1"),
             Self::Counter(axis) | Self::Vector(axis) => write!(f, "i{axis}"),
             Self::Lane(axis) => write!(f, "(i{axis} + l)"),
         }
@@ -53,6 +55,12 @@ impl Index {
                 .map(|(&coord, axis)| if axes >> axis & 1 == 1 { coord } else { Coord::Zero })
                 .collect(),
         )
+    }
+
+    pub fn with(&self, axis: usize, coord: Coord) -> Self {
+        let mut moved = self.clone();
+        moved.0[axis] = coord;
+        moved
     }
 
     pub fn without(&self, axis: usize) -> Self {

@@ -23,7 +23,16 @@ pub const ENTRY_SYMBOL: &str = "smalti_programs";
 
 /// Runs the programs `first..end` of a grid of three sizes in ascending order, axis 0 counting fastest.
 /// `arguments` holds their bit patterns, and `arena` is scratch memory aligned to 64 bytes.
-pub type Entry = unsafe extern "C" fn(arguments: *const u64, grid: *const u32, first: u64, end: u64, arena: *mut u8);
+/// `failure` is four words that the whole launch shares, at first zero. The first program to fail an assertion leaves
+/// there its number in [`Compiled::assertions`], counting from 1, and its own ids. The others then end early.
+pub type Entry = unsafe extern "C" fn(
+    arguments: *const u64,
+    grid: *const u32,
+    first: u64,
+    end: u64,
+    arena: *mut u8,
+    failure: *mut u32,
+);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Compiled {
@@ -39,6 +48,8 @@ pub struct Compiled {
     pub work: u64,
     /// Whether a program could wait for another, so that they must start in order.
     pub may_wait: bool,
+    /// The message and the place of each assertion.
+    pub assertions: Vec<smalti_ir::Error>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,15 +73,8 @@ pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Co
     if let Some(rank) = ranks.max().filter(|&rank| rank > MAX_RANK) {
         return Err(Error::TooManyAxes(rank));
     }
-    for &inst in &insts {
-        return Err(Error::Unsupported(match func[inst].op {
-            smalti_ir::Op::Gather { .. } => "`gather`",
-            smalti_ir::Op::Histogram => "`histogram`",
-            smalti_ir::Op::Print { .. } => "`device_print`",
-            smalti_ir::Op::Assert { .. } => "`device_assert`",
-            smalti_ir::Op::Assembly { .. } => "inline assembly",
-            _ => continue,
-        }));
+    if insts.iter().any(|&inst| matches!(func[inst].op, smalti_ir::Op::Assembly { .. })) {
+        return Err(Error::Unsupported("inline assembly"));
     }
     let may_wait = insts.iter().any(|&inst| match func[inst].op {
         smalti_ir::Op::Load(hints) => hints.volatile,
@@ -92,5 +96,6 @@ pub fn compile(func: &Func, options: &Options, sample: &dyn Launch) -> Result<Co
         arena_bytes: kernel.arena_bytes as usize,
         work: kernel.work,
         may_wait,
+        assertions: kernel.assertions,
     })
 }

@@ -52,12 +52,14 @@ struct Demand {
     last: Site,
     /// Some use reads an element several times: through a broadcast, or in the several paths of a memory access.
     repeated: bool,
+    /// A gather picks from it, so it must be in the arena.
+    whole: bool,
     users: u32,
 }
 
 impl Demand {
     fn at(site: Site) -> Self {
-        Self { first: site, last: site, repeated: false, users: 1 }
+        Self { first: site, last: site, repeated: false, whole: false, users: 1 }
     }
 }
 
@@ -91,6 +93,10 @@ impl Plan {
 
     pub fn is_fused(&self, inst: Inst) -> bool {
         self.fused.contains(&inst)
+    }
+
+    pub fn is_cheap(&self, value: Value) -> bool {
+        self.cheap.contains_key(&value)
     }
 
     pub fn guests(&self, inst: Inst) -> &[Value] {
@@ -150,6 +156,7 @@ impl Plan {
             first: all.first.min(new.first),
             last: all.last.max(new.last),
             repeated: all.repeated || new.repeated,
+            whole: all.whole || new.whole,
             users: all.users + 1,
         };
     }
@@ -166,7 +173,9 @@ impl Plan {
             };
             let shape = &func.ty(result).shape;
             let once = demand.first == demand.last;
-            if self.cheap.contains_key(&result) {
+            if demand.whole {
+                self.sites[site].hosts = Some(shape.clone());
+            } else if self.is_cheap(result) {
                 self.fused.insert(inst);
                 passed_on = demand;
             } else if !demand.repeated
@@ -188,11 +197,12 @@ impl Plan {
         for (position, &arg) in data.args.iter().enumerate() {
             let repeated = match data.op {
                 Op::Store(hints) => position < 2 || hints.volatile,
-                // The last two run a lane at a time, so their operands are better computed beforehand.
-                Op::Broadcast | Op::Load(_) | Op::Atomic { .. } | Op::Scan { .. } => true,
+                // The last three run a lane at a time, so their operands are better computed beforehand.
+                Op::Broadcast | Op::Load(_) | Op::Atomic { .. } | Op::Scan { .. } | Op::Histogram => true,
                 _ => false,
             };
-            self.demand(arg, Demand { repeated: repeated || passed_on.repeated, ..passed_on });
+            let whole = matches!(data.op, Op::Gather { .. }) && position == 0;
+            self.demand(arg, Demand { repeated: repeated || passed_on.repeated, whole, ..passed_on });
         }
     }
 
@@ -216,7 +226,7 @@ impl Plan {
 /// Whether it gives a tile of which any element can be computed alone.
 fn is_fusible(func: &Func, data: &InstData) -> bool {
     let by_element = match data.op {
-        Op::Const(_) | Op::Iota | Op::Broadcast | Op::Permute(_) => true,
+        Op::Const(_) | Op::Iota | Op::Broadcast | Op::Permute(_) | Op::Gather { .. } => true,
         Op::Reshape => index::keeps_long_axes(func, data),
         Op::Load(hints) => !hints.volatile,
         _ => data.op.is_elementwise(),
@@ -227,7 +237,9 @@ fn is_fusible(func: &Func, data: &InstData) -> bool {
 /// Whether it is of the kind that addresses and masks are made of, which accesses must be able to see through.
 fn is_index_arithmetic(func: &Func, data: &InstData) -> bool {
     match data.op {
-        Op::Load(_) | Op::Binary(BinaryOp::Xor | BinaryOp::UMulHigh) => false,
+        Op::Load(_) | Op::Gather { .. } | Op::Binary(BinaryOp::UMulHigh) => false,
+        // With a constant it makes a permutation. Otherwise it is more likely part of a hash.
+        Op::Binary(BinaryOp::Xor) => data.args.iter().any(|&arg| func.constant(arg).is_some()),
         Op::Const(_) | Op::Broadcast | Op::Reshape | Op::Permute(_) => true,
         _ => data.args.iter().chain(&data.results).all(|&value| !func.ty(value).elem.is_float()),
     }

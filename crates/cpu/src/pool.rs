@@ -10,7 +10,7 @@
 use std::cell::RefCell;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -28,12 +28,13 @@ const WORTH_A_CLAIM: u64 = 2_000;
 const SPIN: Duration = Duration::from_micros(100);
 const MAX_THREADS: usize = 1024;
 
-/// Runs every program of `launch`, and returns when all have finished. Several threads may call it at once.
+/// Runs every program of `launch`, and returns when all have finished, or soon after one has failed an assertion.
+/// Several threads may call it at once.
 ///
 /// # Safety
 /// `entry` must have been built from `compiled.source` and run on this processor, `compiled.assumptions` must admit
 /// `launch`, and the kernel must touch only memory that it may.
-pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) {
+pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) -> Result<(), smalti_ir::Error> {
     let grid = launch.grid();
     let programs = grid.iter().fold(1u64, |product, &size| product.saturating_mul(size.into()));
     let is_worth_sharing = programs > 1 && programs.saturating_mul(compiled.work) >= WORTH_SHARING;
@@ -49,16 +50,17 @@ pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) {
         least_claim: if pool.is_some() { WORTH_A_CLAIM.div_ceil(compiled.work.max(1)) } else { programs },
         claimants: threads / shares,
         shares: (0..shares).map(|share| Share { next: AtomicU64::new(edge(share)), end: edge(share + 1) }).collect(),
+        failure: Default::default(),
     };
-    let Some(pool) = pool else { return job.finish(0) };
-    // While another launch has the workers, this one makes progress alone.
-    while pool.taken.swap(true, Acquire) {
-        if !job.shares.iter().any(|share| job.advance(share)) {
-            return;
-        }
+    match pool {
+        Some(pool) => pool.run(&job),
+        None => job.finish(0),
     }
-    pool.share(&job);
-    pool.taken.store(false, Release);
+    let [assertion, x, y, z] = job.failure.map(AtomicU32::into_inner);
+    let Some(number) = assertion.checked_sub(1) else { return Ok(()) };
+    let mut error = compiled.assertions[number as usize].clone();
+    error.message = format!("program ({x}, {y}, {z}) failed an assertion: {}", error.message);
+    Err(error)
 }
 
 /// How many threads a large launch uses: `SMALTI_NUM_THREADS` if that is a positive number, and otherwise as many as
@@ -82,6 +84,7 @@ struct Job {
     /// The threads that start on each share.
     claimants: u64,
     shares: SmallVec<[Share; 1]>,
+    failure: [AtomicU32; 4],
 }
 
 /// The programs from `next` up to `end` are unclaimed. It has its cache lines to itself.
@@ -112,9 +115,9 @@ impl Job {
             if arena.len() < lines {
                 arena.resize_with(lines, || CacheLine([0; 64]));
             }
-            let arena = arena.as_mut_ptr().cast();
+            let (arena, failure) = (arena.as_mut_ptr().cast(), self.failure.as_ptr().cast_mut().cast());
             // SAFETY: `run`'s caller vouches for the code and its arguments; the arena is this thread's and fits.
-            unsafe { (self.entry)(self.arguments.as_ptr(), self.grid.as_ptr(), first, end_of(first), arena) };
+            unsafe { (self.entry)(self.arguments.as_ptr(), self.grid.as_ptr(), first, end_of(first), arena, failure) };
         });
         true
     }
@@ -165,6 +168,17 @@ impl Pool {
                 }
             }
         }
+    }
+
+    fn run(&self, job: &Job) {
+        // While another launch has the workers, this one makes progress alone.
+        while self.taken.swap(true, Acquire) {
+            if !job.shares.iter().any(|share| job.advance(share)) {
+                return;
+            }
+        }
+        self.share(job);
+        self.taken.store(false, Release);
     }
 
     fn share(&self, job: &Job) {

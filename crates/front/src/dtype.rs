@@ -20,7 +20,7 @@ struct Number {
     in_signature: &'static str,
     /// Its name in the `language` module.
     attribute: &'static str,
-    /// FP8 formats that only other vendors' hardware has can be named and compared, but hold no values.
+    /// The IR lacks three FP8 formats. The prelude converts one, and the other two can only be named and compared.
     scalar: Option<Scalar>,
     class: Class,
 }
@@ -73,7 +73,7 @@ impl DType {
         Some(Self { pointers: self.pointers.checked_sub(1)?, ..self })
     }
 
-    /// The IR's type for it, unless it is an FP8 format that is not supported.
+    /// The IR's type for it, unless it is an FP8 format that the IR lacks.
     pub fn scalar(self) -> Option<Scalar> {
         if self.is_pointer() { Some(Scalar::Ptr) } else { self.number().scalar }
     }

@@ -26,11 +26,8 @@ pub struct Name {
     pub member: Rc<str>,
 }
 
-/// Names in `triton.language` that have no implementation here. They are refused when called.
-const WITHOUT_IMPLEMENTATION: &str = "bitonic_merge block_type cat constexpr_type dot_scaled dtype flip \
-    gather histogram interleave join map_elementwise pair_uniform_to_normal philox philox_impl \
-    rand rand4x randint randint4x randn randn4x slice sort split target_info tensor tensor_descriptor topk tuple \
-    uint_to_uniform_float void const";
+/// Classes of `triton.language` that a kernel can name, but not call.
+const CLASSES: &str = "block_type const constexpr_type dtype slice tensor tensor_descriptor tuple_type void";
 
 impl Module {
     pub fn value(self) -> Val {
@@ -45,7 +42,7 @@ impl Module {
         use Module::*;
         let name = self.name(member);
         Some(match (self, member) {
-            (Language, "core" | "math" | "standard") => Language.value(),
+            (Language, "core" | "math" | "random" | "standard") => Language.value(),
             (Language, "extra") => Extra.value(),
             (Language, "PropagateNan") => PropagateNan.value(),
             (Language, "TRITON_MAX_TENSOR_NUMEL") => Val::Int(limits::TILE_ELEMENTS.into()),
@@ -55,7 +52,7 @@ impl Module {
             (Extra | Cuda, "libdevice") => Libdevice.value(),
             (PropagateNan, "NONE" | "ALL") | (Cuda | Libdevice, _) => Val::Builtin(name),
             _ if builtins::find(&name).is_some() || prelude::defines(&name) => Val::Builtin(name),
-            (Language, _) if WITHOUT_IMPLEMENTATION.split(' ').any(|known| known == member) => Val::Builtin(name),
+            (Language, _) if CLASSES.split(' ').any(|known| known == member) => Val::Builtin(name),
             _ => return None,
         })
     }

@@ -8,8 +8,11 @@ use crate::Source;
 use crate::names::{Module, Name};
 use crate::value::Val;
 
-const FILES: [(Module, &str); 4] = [
+const FILES: &[(Module, &str)] = &[
     (Module::Language, include_str!("prelude/standard.py")),
+    (Module::Language, include_str!("prelude/movement.py")),
+    (Module::Language, include_str!("prelude/random.py")),
+    (Module::Language, include_str!("prelude/formats.py")),
     (Module::Language, include_str!("prelude/elementary.py")),
     (Module::Language, include_str!("prelude/trigonometry.py")),
     (Module::Libdevice, include_str!("prelude/libdevice.py")),
@@ -21,7 +24,7 @@ static FUNCTIONS: LazyLock<FxHashMap<(Module, &str), &str>> = LazyLock::new(|| {
         file.split("\n\n\n")
             .filter_map(move |text| Some(((module, text.strip_prefix("def ")?.split('(').next()?), text)))
     };
-    FILES.into_iter().flat_map(functions).collect()
+    FILES.iter().copied().flat_map(functions).collect()
 });
 
 pub fn defines(name: &Name) -> bool {

@@ -17,10 +17,19 @@ pub struct Error {
 }
 
 impl Error {
+    /// An error that names the instruction's place in the source, and not its text.
+    pub fn at(func: &Func, inst: Inst, message: String) -> Self {
+        Self::located(func, func[inst].loc, message)
+    }
+
     pub(crate) fn new(func: &Func, inst: Option<Inst>, message: String) -> Self {
         let loc = inst.map(|inst| func[inst].loc).unwrap_or_default();
+        Self { instruction: inst.map(|inst| text::describe(func, inst)), ..Self::located(func, loc, message) }
+    }
+
+    fn located(func: &Func, loc: Loc, message: String) -> Self {
         let file = func.files.get(loc.file as usize).filter(|_| loc.line != 0).cloned();
-        Self { message, instruction: inst.map(|inst| text::describe(func, inst)), file, loc }
+        Self { message, instruction: None, file, loc }
     }
 }
 

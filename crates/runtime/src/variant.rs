@@ -111,8 +111,7 @@ impl Variant {
                     smalti_ir::interpret(&self.func, launch).map_err(|fault| Error::Fault(fault.to_string()))
                 }
                 Code::Cpu(compiled, library) => {
-                    smalti_cpu::run(library.entry, compiled, launch);
-                    Ok(())
+                    smalti_cpu::run(library.entry, compiled, launch).map_err(|fault| Error::Fault(fault.to_string()))
                 }
                 Code::Simulated(compiled, config) => {
                     let grid = within(compiled.grid(launch), LARGEST_GPU_GRID)?;

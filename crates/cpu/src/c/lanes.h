@@ -59,3 +59,16 @@ static void transpose_$T(char *to, i64 to_stride, const char *from, i64 from_str
   }
   _Pragma("GCC unroll 16") for (int r = 0; r < $N; r++) store_$T(to + r * to_stride, rows[r]);
 }
+
+//@ any scalar
+INLINE int any_$T($T m) { return m != 0; }
+//@ any
+INLINE int any_$T($T m) { $T none = {0}; return __builtin_memcmp(&m, &none, sizeof m) != 0; }
+
+// Records which assertion failed in which program, unless an earlier failure has been recorded.
+//@ fail
+static __attribute__((cold)) void fail_$T($T *failure, $T assertion, $T id0, $T id1, $T id2) {
+  $T none = 0;
+  if (__atomic_compare_exchange_n(failure, &none, assertion, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+    failure[1] = id0, failure[2] = id1, failure[3] = id2;
+}

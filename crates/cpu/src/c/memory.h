@@ -91,6 +91,34 @@ INLINE void store_lanes_$T(char *p, u32$x m, $R x) {
   for (int l = 0; l < $N; l++) if (m[l]) store_$E(p + l * sizeof($E), x[l]);
 }
 
+//@ store_zipped
+INLINE void store_zipped_$T(char *p, $T a, $T b) {
+  store_$T(p, SHUFFLE($U, a, b, $<));
+  store_$T(p + sizeof a, SHUFFLE($U, a, b, $>));
+}
+
+// Each lane from its own offset in bytes.
+//@ gather avx512
+INLINE $T gather_$T(const char *p, u32$x at) {
+  $T r = {0};
+  u16 all = 0xffff;
+  __asm__ volatile("vpgatherd$w (%2, %3), %0%{%1%}" : "+&v"(r), "+Yk"(all) : "r"(p), "v"(at) : "memory");
+  return r;
+}
+//@ gather avx
+INLINE $T gather_$T(const char *p, u32$x at) {
+  $T r = {0};
+  $U all = ~($U){0};
+  __asm__ volatile("vpgatherd$w %1, (%2, %3), %0" : "+&x"(r), "+&x"(all) : "r"(p), "x"(at) : "memory");
+  return r;
+}
+//@ gather
+INLINE $T gather_$T(const char *p, u32$x at) {
+  $T r;
+  for (int l = 0; l < $N; l++) r[l] = load_$E(p + at[l]);
+  return r;
+}
+
 // Brings rows toward the second-level cache.
 //@ prefetch
 INLINE void prefetch_$T(u64 start, u64 stride, i64 first, i64 end, i64 bytes) {

@@ -98,6 +98,16 @@ impl fmt::Display for Type {
     }
 }
 
+/// A string literal, in which only harmless characters stand for themselves.
+pub fn string(text: &str) -> String {
+    let spell = |byte: u8| match byte {
+        b' ' | b'%' | b'(' | b')' | b',' | b':' => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    format!("\"{}\"", text.bytes().map(spell).collect::<String>())
+}
+
 /// A scalar constant, as it is held.
 pub fn literal(elem: Scalar, bits: u64) -> String {
     let (single, double) = (f32::from_bits(bits as u32), f64::from_bits(bits));

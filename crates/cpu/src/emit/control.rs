@@ -1,7 +1,7 @@
 //! Loops and branches. What they carry lives in a variable or a buffer of its own, which each yield overwrites.
 
 use rustc_hash::FxHashSet;
-use smalti_ir::{InstData, Value};
+use smalti_ir::{InstData, Op, Value};
 
 use super::Emitter;
 use crate::arena::Buffer;
@@ -48,6 +48,7 @@ impl Emitter<'_> {
         self.bind(&slots, &body.params);
         // C may assume that a loop ends unless its condition is a constant.
         self.code.open("for (;;)");
+        self.stop_after_failure();
         self.repeating(ASSUMED_TRIPS, |this| {
             this.block(data.regions[0], |this| {
                 this.code.line(format!("if (!{}) break;", this.scalars[&test.yields[0]]))
@@ -143,6 +144,9 @@ impl Emitter<'_> {
                 continue;
             }
             if let Some(data) = self.fused_producer(value) {
+                if let Op::Gather { .. } = data.op {
+                    reads.push(Read { offset: self.buffers[&data.args[0]].offset, in_place: false });
+                }
                 pending.extend(data.args.iter().map(|&arg| (arg, index.of_operands(self.func, data))));
             } else if let Some(buffer) = self.buffers.get(&value) {
                 reads.push(Read { offset: buffer.offset, in_place: index == own });

@@ -53,6 +53,7 @@ impl<'a> Emitter<'a> {
         let value = match data.op {
             Op::Const(bits) => return ty.splat(&c::literal(func.ty(data.results[0]).elem, bits)),
             Op::Load(hints) => return self.load(data, index, hints.volatile),
+            Op::Gather { axis } => return self.gather(data, axis.into(), index),
             Op::Broadcast | Op::Reshape | Op::Permute(_) | Op::MultipleOf(_) | Op::Contiguous(_) => {
                 return self.element(data.args[0], &index.of_operands(func, data));
             }
@@ -83,11 +84,17 @@ impl<'a> Emitter<'a> {
     }
 
     pub(super) fn read(&mut self, buffer: &Buffer, index: &Index) -> String {
-        let ty = buffer.elem.with_lanes(self.lanes(index));
-        if index.vector_axis().is_none_or(|axis| buffer.is_contiguous(axis)) {
-            return self.code.define(ty, &format!("load_{ty}({})", buffer.address(index)));
+        self.read_shifted(buffer, index, "")
+    }
+
+    /// `shift` is C that adds bytes to the address.
+    pub(super) fn read_shifted(&mut self, buffer: &Buffer, index: &Index, shift: &str) -> String {
+        let (ty, address) = (buffer.elem.with_lanes(self.lanes(index)), buffer.address(index) + shift);
+        match index.vector_axis().map(|axis| buffer.strides[axis] / ty.elem_bytes()) {
+            None | Some(1) => self.code.define(ty, &format!("load_{ty}({address})")),
+            Some(2) => self.shuffle(ty, &address, &Vec::from_iter((0..ty.lanes).map(|lane| 2 * i64::from(lane)))),
+            _ => self.build_vector(ty, index, |this, lane| this.read_shifted(buffer, lane, shift)),
         }
-        self.build_vector(ty, index, |this, lane| this.read(buffer, lane))
     }
 
     pub(super) fn write(&mut self, buffer: &Buffer, index: &Index, element: &str) {

@@ -3,8 +3,10 @@
 mod access;
 mod code;
 mod control;
+mod debug;
 mod dot;
 mod element;
+mod gather;
 mod nest;
 mod prefetch;
 mod product;
@@ -14,13 +16,13 @@ mod run;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use smalti_ir::{Block, Func, Inst, Op, Scalar, Value};
+use smalti_ir::{Block, Error, Func, Inst, Op, Scalar, Value};
 
 use self::code::Code;
 use self::nest::Nest;
 use crate::arena::{Arena, Buffer};
 use crate::c::{self, Type};
-use crate::index::{self, Index};
+use crate::index::{self, Coord, Index};
 use crate::plan::{Plan, Site};
 use crate::{ENTRY_SYMBOL, Options};
 
@@ -29,6 +31,7 @@ pub struct Kernel {
     pub code: String,
     pub arena_bytes: u64,
     pub work: u64,
+    pub assertions: Vec<Error>,
 }
 
 pub fn kernel(func: &Func, plan: &Plan, options: &Options) -> Kernel {
@@ -45,22 +48,24 @@ pub fn kernel(func: &Func, plan: &Plan, options: &Options) -> Kernel {
         nest: Nest::default(),
         work: 0,
         trips: 1,
+        assertions: Vec::new(),
+        can_fail: func.insts_within(func.body).iter().any(|&inst| matches!(func[inst].op, Op::Assert { .. })),
     };
     emitter.program();
     let functions: String = emitter.functions.into_values().collect();
     let code = format!(
         "{functions}{}
-void {ENTRY_SYMBOL}(const u64 *arguments, const u32 *grid, u64 first, u64 end, char *arena) {{
+void {ENTRY_SYMBOL}(const u64 *arguments, const u32 *grid, u64 first, u64 end, char *arena, u32 *failure) {{
   u32 id0 = first % grid[0], id1 = first / grid[0] % grid[1], id2 = first / grid[0] / grid[1];
   for (; first < end; first++) {{
-    program(arguments, grid, id0, id1, id2, arena);
+    program(arguments, grid, id0, id1, id2, arena, failure);
     if (++id0 == grid[0] && (id0 = 0, ++id1 == grid[1])) id1 = 0, id2++;
   }}
 }}
 ",
         emitter.code.finish()
     );
-    Kernel { code, arena_bytes: emitter.arena.size, work: emitter.work }
+    Kernel { code, arena_bytes: emitter.arena.bytes(), work: emitter.work, assertions: emitter.assertions }
 }
 
 struct Emitter<'a> {
@@ -82,6 +87,9 @@ struct Emitter<'a> {
     work: u64,
     /// An estimate of how often the current block runs in a program.
     trips: u64,
+    assertions: Vec<Error>,
+    /// Whether the kernel has an assertion.
+    can_fail: bool,
 }
 
 impl Emitter<'_> {
@@ -89,8 +97,9 @@ impl Emitter<'_> {
         let func = self.func;
         self.code.open(
             "static __attribute__((noinline)) void \
-             program(const u64 *arguments, const u32 *grid, u32 id0, u32 id1, u32 id2, char *restrict arena)",
+             program(const u64 *arguments, const u32 *grid, u32 id0, u32 id1, u32 id2, char *restrict arena, u32 *failure)",
         );
+        self.stop_after_failure();
         for (position, &param) in func[func.body].params.iter().enumerate() {
             let (ty, bits) = (self.held(param, 1), format!("arguments[{position}]"));
             let value = if func.ty(param).elem == Scalar::I1 { format!("-({bits} & 1)") } else { ty.of_bits(&bits) };
@@ -99,6 +108,13 @@ impl Emitter<'_> {
         }
         self.block(func.body, |_| {});
         self.code.close();
+    }
+
+    /// Ends the program if another has failed, which it might otherwise wait for.
+    fn stop_after_failure(&mut self) {
+        if self.can_fail {
+            self.code.line("if (__atomic_load_n(failure, __ATOMIC_RELAXED)) return;");
+        }
     }
 
     /// Writes a block's instructions and then, with its tiles still there, `finish`.
@@ -132,6 +148,9 @@ impl Emitter<'_> {
             Op::Dot(_) => self.dot(inst),
             Op::Reduce { axis } => self.reduce(inst, axis.into()),
             Op::Scan { axis, reverse } => self.scan(data, axis.into(), reverse),
+            Op::Histogram => self.histogram(data),
+            Op::Print { ref prefix, hex, signed } => self.print(data, prefix, hex, signed),
+            Op::Assert { ref message } => self.assert(inst, message),
             Op::Barrier => self.code.line("__asm__ volatile(\"\" ::: \"memory\");"),
             // A launch ends before the next begins.
             Op::AwaitPriorGrid | Op::StartNextGrid => {}
@@ -175,10 +194,20 @@ impl Emitter<'_> {
     fn reshape(&mut self, from: Value, to: Value) {
         let shape = &self.func.ty(from).shape;
         let buffer = self.arena.allocate_dense(self.held(from, 1), shape);
-        let nest = self.nest_along(&[from], index::last_long_axis(shape));
+        let last = index::last_long_axis(shape);
+        // Pairs, as `join` makes them, would fill two lanes. So vectors run across the pairs, and are zipped.
+        let across_pairs = (0..last).rfind(|&axis| shape[axis] > 1).filter(|_| shape[last] == 2);
+        let mut nest = self.nest_along(&[from], across_pairs.unwrap_or(last));
+        if across_pairs.is_some() {
+            nest.shape[last] = 1;
+        }
         self.each_element(nest, &[], |this, index| {
             let element = this.element(from, index);
-            this.write(&buffer, index, &element);
+            if across_pairs.is_none() {
+                return this.write(&buffer, index, &element);
+            }
+            let (ty, second) = (this.held(from, this.nest.lanes), this.element(from, &index.with(last, Coord::One)));
+            this.code.line(format_args!("store_zipped_{ty}({}, {element}, {second});", buffer.address(index)));
         });
         self.keep(to, buffer.dense(&self.func.ty(to).shape));
     }

@@ -112,7 +112,7 @@ impl Built {
     pub fn run(&self, memory: &Memory) {
         assert!(self.compiled.assumptions.admit(&memory.launch));
         // SAFETY: the tests' kernels stay inside their arrays, and the assumptions hold.
-        unsafe { smalti_cpu::run(self.entry, &self.compiled, &memory.launch) };
+        unsafe { smalti_cpu::run(self.entry, &self.compiled, &memory.launch) }.unwrap();
     }
 }
 

@@ -87,6 +87,25 @@ impl Generator<'_> {
         self.convert(self.k.load_or(self.arrays[which], index, mask, self.convert(other, ELEMS[which])), I32)
     }
 
+    /// A tile like `like`, picked from one that may have another size along `axis`.
+    fn gather(&mut self, like: Value, axis: usize) -> Value {
+        let (k, shape) = (self.k, self.shape(like));
+        let mut from = shape;
+        from[axis] = self.pick(&[shape[axis], shape[axis], 40]);
+        let source = if from == shape { like } else { self.load(from) };
+        let (own, last) = (self.axes(shape)[axis], k.int(from[axis] - 1));
+        let index = match self.random.u8(..7) {
+            0 | 1 => k.binary(Xor, own, k.int(self.pick(&[1, 4, 7, 16]))),
+            2 => k.binary(Sub, last, own),
+            3 => k.binary(self.pick(&[Shl, LShr]), own, k.int(1)),
+            4 => self.limit,
+            5 => self.axes(shape)[1 - axis],
+            _ => k.binary(And, self.tile(shape), k.int(63)),
+        };
+        let (index, elem) = (k.broadcast(k.binary(UMin, index, last), &shape), self.pick(&ELEMS));
+        self.convert(k.value(Op::Gather { axis: axis as u8 }, &[self.convert(source, elem), index], elem, &shape), I32)
+    }
+
     /// Some statements in a region, and then tiles like `carried`.
     fn body(&mut self, carried: &[Value], depth: u32) -> Vec<Value> {
         let outer = self.tiles.len();
@@ -101,7 +120,18 @@ impl Generator<'_> {
         let (k, [rows, columns]) = (self.k, self.sizes);
         let shape = self.pick(&[[rows, columns], [rows, columns], [columns, rows]]);
         let (x, y, axis) = (self.tile(shape), self.tile(shape), self.random.u8(..2));
-        let result = match self.random.u8(..if depth < 2 { 16 } else { 13 }) {
+        let result = match self.random.u8(..if depth < 2 { 20 } else { 17 }) {
+            13..=15 => self.gather(x, axis.into()),
+            16 => {
+                // Joins the two, and picks from the pairs.
+                let [rows, columns] = shape;
+                let [x, y] = [x, y].map(|tile| k.reshape(tile, &[rows, columns, 1]));
+                let is_first = k.less(k.reshape(k.iota(2), &[1, 1, 2]), k.int(1));
+                let zipped = k.reshape(k.map(Op::Select, &[is_first, x, y]), &[rows * 2, columns]);
+                let side = k.broadcast(k.int(axis), &[rows, columns, 1]);
+                let pairs = k.reshape(k.add(zipped, k.int(1)), &[rows, columns, 2]);
+                k.reshape(k.value(Op::Gather { axis: 2 }, &[pairs, side], I32, &[rows, columns, 1]), &shape)
+            }
             0 | 1 => self.load(shape),
             2..=4 => k.binary(self.pick(&[Add, Xor, Mul, Sub, SMax]), x, y),
             5 => k.value(Op::Permute([1, 0].as_slice().into()), &[x], I32, &[shape[1], shape[0]]),
@@ -128,7 +158,7 @@ impl Generator<'_> {
                 let (which, index, mask) = (self.random.usize(..4), self.indices(shape, true), self.mask(shape));
                 return k.store(self.arrays[which], index, mask, self.convert(x, ELEMS[which]));
             }
-            13 | 14 => {
+            17 | 18 => {
                 let range = [k.int(0), k.int(self.pick(&[0, 1, 3, 6])), k.int(1)];
                 let results = k.repeat(range, &[x, y], |_, carried| self.body(carried, depth));
                 self.tiles.push(results[0]);
@@ -147,8 +177,7 @@ impl Generator<'_> {
 fn random_programs_agree_with_the_interpreter() {
     let machines = machines();
     let count = std::env::var("SMALTI_TEST_SEEDS").map_or(18, |count| count.parse().unwrap());
-    // Seed 60 has a product in a loop in a branch's second region.
-    for seed in 60..60 + count {
+    for seed in 0..count {
         println!("seed {seed}");
         let mut random = Rng::with_seed(seed);
         let (k, [a, b, c, d, out, stride, limit]) = Kernel::new([Ptr, Ptr, Ptr, Ptr, Ptr, I32, I32]);

@@ -9,7 +9,7 @@ use crate::value::Val;
 
 pub fn device_assert(cx: &mut Lowering, args: Args) -> Result<Val> {
     let [condition, message, mask] = args.bind(1, ["cond", "msg", "mask"])?;
-    if !cx.options.debug {
+    if !cx.options.debug || matches!(condition, Val::Bool(true)) {
         return Ok(Val::None);
     }
     let mut holds = cx.tile_of(&condition, DType::INT1)?;
@@ -39,6 +39,7 @@ pub fn device_print(cx: &mut Lowering, mut args: Args) -> Result<Val> {
     for (position, operand) in operands.iter().enumerate() {
         let prefix = if operands.len() == 1 { prefix.clone() } else { format!("{prefix}(operand {position}) ") };
         let tile = cx.tile(operand)?;
+        let tile = if tile.dtype.is_fp8() && !hex { cx.widen(tile)? } else { tile };
         cx.effect(Op::Print { prefix: prefix.into(), hex, signed: tile.dtype.is_signed() }, &[tile]);
     }
     Ok(Val::None)

@@ -25,7 +25,10 @@ const METHODS: [(&str, Method); 5] = [
 pub fn dot(cx: &mut Lowering, args: Args) -> Result<Val> {
     let names = ["input", "other", "acc", "input_precision", "allow_tf32", "max_num_imprecise_acc", "out_dtype"];
     let [a, b, acc, precision, allow_tf32, _, out_dtype] = args.bind(2, names)?;
-    let (a, b) = (cx.tile(&a)?, cx.tile(&b)?);
+    let (mut a, mut b) = (cx.tile(&a)?, cx.tile(&b)?);
+    if a.dtype.is_fp8() && b.dtype.is_fp8() && [a.dtype, b.dtype].contains(&DType::FP8E4B15) {
+        (a, b) = (cx.cast(a, DType::FP16)?, cx.cast(b, DType::FP16)?);
+    }
     let method = method_of(cx, &precision, &allow_tf32)?;
     let shape = product_shape(&cx.shape(a), &cx.shape(b))?;
     let (sum_type, result_type) = product_types(a.dtype, b.dtype, &out_dtype)?;

@@ -2,11 +2,11 @@
 
 use smalti_ir::{BinaryOp, CastOp, Op, UnaryOp};
 
+use crate::DType;
 use crate::diagnostic::{Result, bail};
 use crate::lower::{Args, Lowering, Operator, by_class};
 use crate::names::Module;
 use crate::value::{Tile, Val};
-use crate::{DType, Diagnostic};
 
 /// The signed, unsigned, float and NaN-propagating forms.
 type Forms = [BinaryOp; 4];
@@ -28,9 +28,7 @@ pub fn cast(cx: &mut Lowering, args: Args) -> Result<Val> {
         (Some(true), DType::FP32, DType::FP16 | DType::BF16) | (Some(true), DType::FP64, DType::FP32) => {
             cx.apply_cast(CastOp::FloatTowardZero, input, to)
         }
-        (Some(true), ..) if from != to => {
-            Err(Diagnostic::unsupported(format_args!("rounding {from} to {to} toward zero")))
-        }
+        (Some(true), ..) if from != to => return cx.call_language("_toward_zero", vec![input.into(), Val::DType(to)]),
         _ => cx.cast(input, to),
     }
     .map(Val::Tile)

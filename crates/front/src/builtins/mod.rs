@@ -4,6 +4,7 @@ mod assembly;
 mod compile_time;
 mod debug;
 mod dot;
+mod map;
 mod math;
 mod memory;
 mod reduce;
@@ -33,6 +34,8 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "item") => shape::item,
         (Language, "expand_dims") => shape::expand_dims,
         (Language, "permute" | "trans") => shape::permute,
+        (Language, "gather") => shape::gather,
+        (Intrinsics, "axis") => shape::axis,
         (Language, "multiple_of") => |cx, args| shape::promise(cx, args, Some(Op::MultipleOf)),
         (Language, "max_contiguous") => |cx, args| shape::promise(cx, args, Some(Op::Contiguous)),
         (Language, "max_constancy") => |cx, args| shape::promise(cx, args, None),
@@ -85,6 +88,8 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "dot") => dot::dot,
         (Language, "reduce") => reduce::reduce,
         (Language, "associative_scan") => reduce::scan,
+        (Language, "histogram") => reduce::histogram,
+        (Language, "map_elementwise") => map::map_elementwise,
         (Intrinsics, "indices") => reduce::indices,
         (Language, "to_tensor") => |cx, args| cx.tile(&args.bind(1, ["x"])?[0]).map(Val::Tile),
 
@@ -98,13 +103,13 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "static_assert") => compile_time::static_assert,
         (Language, "static_print") => compile_time::static_print,
         (Language, "pointer_type") => compile_time::pointer_type,
-        (Language, "get_int_dtype") => compile_time::get_int_dtype,
+        (Language, "get_int_dtype" | "_get_int_dtype") => compile_time::get_int_dtype,
         (Language, "_log2") => compile_time::log2,
         (Python, "len") => compile_time::len,
         (Python, "int") => compile_time::int,
         (Python, "float") => compile_time::float,
         (Python, "bool") => |cx, args| cx.truth(&args.bind(1, ["x"])?[0]).map(Val::Bool),
-        (Python, "list" | "tuple") => compile_time::tuple,
+        (Python, "list" | "tuple") | (Language, "tuple") => compile_time::tuple,
         (Python, "min") => |cx, args| compile_time::extremum(cx, args, Operator::Lt, "minimum"),
         (Python, "max") => |cx, args| compile_time::extremum(cx, args, Operator::Gt, "maximum"),
         (Python, "isinstance") => compile_time::isinstance,

@@ -2,11 +2,11 @@
 
 use smalti_ir::{Op, Type};
 
-use super::shape::{axis_of, iota_along};
-use crate::Diagnostic;
+use super::shape::{axis_of, iota_along, shape_of};
 use crate::diagnostic::{Result, bail};
-use crate::lower::{Args, Lowering, scalar_of};
+use crate::lower::{Args, Lowering, Operator, scalar_of};
 use crate::value::{Tile, Val};
+use crate::{DType, Diagnostic};
 
 pub fn reduce(cx: &mut Lowering, args: Args) -> Result<Val> {
     let [input, axis, function, keep_dims] = args.bind(3, ["input", "axis", "combine_fn", "keep_dims"])?;
@@ -37,6 +37,25 @@ pub fn scan(cx: &mut Lowering, args: Args) -> Result<Val> {
     let shape = cx.shape(tiles[0]);
     let op = Op::Scan { axis: axis_of(&axis, shape.len())? as u8, reverse: reverse.flag("`reverse`")? };
     Ok(input.like(combine(cx, op, &tiles, &function, &shape)?))
+}
+
+pub fn histogram(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [input, bins, mask] = args.bind(2, ["input", "num_bins", "mask"])?;
+    let values = cx.tile(&input)?;
+    let mut mask = cx.tile(if mask.is_none() { &Val::Bool(true) } else { &mask })?;
+    if !values.dtype.is_int() || cx.shape(values).len() != 1 {
+        bail!("`tl.histogram` takes integers along one axis, not {}", cx.describe(&input));
+    } else if mask.dtype != DType::INT1 {
+        bail!("a mask must be boolean, not {}", mask.dtype; help "compare with zero first");
+    }
+    let bins = shape_of(&Val::Int(bins.int("`num_bins`")?))?;
+    let narrow = cx.cast(values, DType::INT32)?;
+    if values.dtype.bits() > 32 {
+        let is_whole = cx.arithmetic(Operator::Eq, &narrow.into(), &input)?;
+        mask = cx.arithmetic(Operator::And, &mask.into(), &is_whole.into())?;
+    }
+    let mask = cx.broadcast_to(mask, &cx.shape(values))?;
+    cx.emit(Op::Histogram, &[narrow, mask], DType::INT32, &bins).map(Val::Tile)
 }
 
 /// Each element's position along an axis, or in row-major order if the axis is `None`.

@@ -116,6 +116,28 @@ pub fn permute(cx: &mut Lowering, args: Args) -> Result<Val> {
     cx.emit(op, &[input], input.dtype, &permuted).map(Val::Tile)
 }
 
+pub fn gather(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [source, index, axis] = args.bind(3, ["src", "index", "axis"])?;
+    let (source, index) = (cx.tile(&source)?, cx.tile(&index)?);
+    let (from, to) = (cx.shape(source), cx.shape(index));
+    let axis = axis_of(&axis, from.len())?;
+    if !index.dtype.is_int() {
+        bail!("the indices must be integers, not {}", index.dtype);
+    } else if from.len() != to.len() || (0..from.len()).any(|other| other != axis && from[other] != to[other]) {
+        bail!("indices of shape {to:?} do not fit a source of shape {from:?}: only axis {axis} may differ");
+    }
+    let index = cx.cast(index, DType::INT32)?;
+    cx.emit(Op::Gather { axis: axis as u8 }, &[source, index], source.dtype, &to).map(Val::Tile)
+}
+
+/// The axis of a tile that a `dim` argument names. `None` is the last.
+pub fn axis(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [input, dim] = args.bind(2, ["input", "dim"])?;
+    let input = cx.tile(&input)?;
+    let axis = axis_of(if dim.is_none() { &Val::Int(-1) } else { &dim }, cx.shape(input).len())?;
+    Ok(Val::Int(axis as i128))
+}
+
 /// A hint with one number for each axis. It is checked even when the IR has no use for it.
 pub fn promise(cx: &mut Lowering, args: Args, op: Option<fn(Shape) -> Op>) -> Result<Val> {
     let [input, values] = args.bind(2, ["input", "values"])?;

@@ -88,12 +88,38 @@ pub fn descriptor_method(cx: &mut Lowering, descriptor: &Window, name: &str, arg
             let [offsets, value] = args.bind(2, ["offsets", "value"])?;
             locate(cx, &offsets)?.store(cx, &value, MemoryHints::default())
         }
+        ("gather", _) => {
+            let [rows, column] = args.bind(2, ["x_offsets", "y_offset"])?;
+            scattered_rows(cx, descriptor, &rows, &column)?.load(
+                cx,
+                &padding(descriptor.pads_with_nan),
+                MemoryHints::default(),
+            )
+        }
+        ("scatter", _) => {
+            let [value, rows, column] = args.bind(3, ["value", "x_offsets", "y_offset"])?;
+            scattered_rows(cx, descriptor, &rows, &column)?.store(cx, &value, MemoryHints::default())
+        }
         (_, Some(update @ ("add" | "min" | "max" | "and" | "or" | "xor"))) => {
             let [offsets, value] = args.bind(2, ["offsets", "value"])?;
             locate(cx, &offsets)?.update(cx, update, &value, &Val::Str("relaxed".into()), &Val::None).map(|_| Val::None)
         }
         _ => Err(Diagnostic::unsupported(format_args!("a descriptor's `{name}`"))),
     }
+}
+
+/// One block from each of the given rows.
+fn scattered_rows(cx: &mut Lowering, descriptor: &Window, rows: &Val, column: &Val) -> Result<Access> {
+    let [1, _] = descriptor.block_shape[..] else {
+        bail!("the descriptor's block must be one row of a matrix, not {:?}", descriptor.block_shape);
+    };
+    let indices = cx.tile(rows)?;
+    let (&[count], true) = (&cx.shape(indices)[..], indices.dtype.is_int()) else {
+        bail!("`x_offsets` must be integers along one axis, not {}", cx.describe(rows));
+    };
+    let indices = cx.cast(indices, DType::INT64)?;
+    let offsets = [cx.reshape(indices, &[count, 1])?, integers(cx, column, 1, "`y_offset`")?[0]];
+    access(cx, descriptor, &offsets, |_| true)
 }
 
 /// Reads a `padding_option`, if one is given.

@@ -8,7 +8,9 @@ use crate::value::{Tile, Val};
 use crate::{DType, Diagnostic, limits};
 
 pub fn scalar_of(dtype: DType) -> Result<Scalar> {
-    dtype.scalar().ok_or_else(|| {
+    // The IR holds this one as a byte, which the prelude converts.
+    let byte = (dtype == DType::FP8E4B15).then_some(Scalar::I8);
+    dtype.scalar().or(byte).ok_or_else(|| {
         Diagnostic::unsupported(format_args!("the type {dtype}")).help("use tl.float8e4nv or tl.float8e5")
     })
 }
@@ -61,6 +63,7 @@ impl Lowering<'_> {
         let scalar = scalar_of(dtype)?;
         let bits = match (value.as_int(), value.as_float()) {
             (_, Some(float)) if dtype == DType::INT1 => u64::from(float != 0.0),
+            _ if dtype == DType::FP8E4B15 => return self.tile(value).and_then(|tile| self.cast(tile, dtype)),
             // Adding zero drops the sign of a negative zero, as Triton does.
             (_, Some(float)) if dtype.is_float() => scalar.from_f64(float + 0.0),
             (Some(int), _) => literal_type(value).map(|_| scalar.truncate(int as u64))?,
@@ -83,7 +86,11 @@ impl Lowering<'_> {
 
     pub fn cast(&mut self, tile: Tile, to: DType) -> Result<Tile> {
         let from = tile.dtype;
-        let op = if scalar_of(to)? == scalar_of(from)? {
+        let op = if from != to && [from, to].contains(&DType::FP8E4B15) {
+            let function = if from == DType::FP8E4B15 { "_from_fp8e4b15" } else { "_to_fp8e4b15" };
+            let converted = self.call_language(function, vec![tile.into()])?;
+            return self.tile_of(&converted, to);
+        } else if scalar_of(to)? == scalar_of(from)? {
             return Ok(Tile { dtype: to, ..tile });
         } else if from.is_pointer() || to.is_pointer() {
             if from.is_float() || to.is_float() || !matches!(to.bits(), 1 | 64) {
@@ -133,7 +140,9 @@ impl Lowering<'_> {
 
     pub fn bitcast(&mut self, tile: Tile, to: DType) -> Result<Tile> {
         let from = tile.dtype;
-        if from.is_pointer() || to.is_pointer() || from.scalar() == to.scalar() {
+        if scalar_of(from)? == scalar_of(to)? {
+            Ok(Tile { dtype: to, ..tile })
+        } else if from.is_pointer() || to.is_pointer() {
             self.cast(tile, to)
         } else if from.bits() == to.bits() {
             self.apply_cast(CastOp::Bitcast, tile, to)

@@ -194,7 +194,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// Runs `lower` with new instructions going to `block`.
-    fn within<T>(&mut self, block: Block, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn within<T>(&mut self, block: Block, lower: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.region_depth == limits::REGION_NESTING {
             let cause = format!("run-time branches and loops nest more than {} deep", limits::REGION_NESTING);
             return Err(Diagnostic::limit(cause));

@@ -79,6 +79,10 @@ def _without_bf16(x):
     return x.to(tl.float32) if x.dtype.is_bf16() else x
 
 
+def _at_least_32_bits(x):
+    return x if x.dtype.primitive_bitwidth >= 32 else x.to(tl.float32 if x.dtype.is_floating() else tl.int32)
+
+
 def _summand(x, dtype):
     if dtype is not None:
         return x.to(dtype)
@@ -121,9 +125,7 @@ def _first_minimum(a, i, b, j):
 def _extremum(x, axis, keep_dims, return_indices, of_values, with_indices):
     if return_indices:
         return tl.reduce((_without_bf16(x), intrinsics.indices(x, axis)), axis, with_indices, keep_dims)
-    if x.dtype.primitive_bitwidth < 32:
-        x = x.to(tl.float32 if x.dtype.is_floating() else tl.int32)
-    return tl.reduce(x, axis, of_values, keep_dims)
+    return tl.reduce(_at_least_32_bits(x), axis, of_values, keep_dims)
 
 
 def max(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):

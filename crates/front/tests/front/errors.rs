@@ -22,7 +22,7 @@ fn mistakes() {
         "size = 16\ntl.arange(0, size)",
         "i & 0xFFFFFFFF",
         "tl.sigmoid(tl.load(p))",
-        "tl.sort(i)",
+        "i.to(tl.float8e4b8)",
         "kernel(p, n)",
     ];
     insta::assert_snapshot!(bodies.map(|body| refusal(body).to_string()).join("\n\n"));

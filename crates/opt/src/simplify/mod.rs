@@ -142,6 +142,8 @@ impl Simplifier<'_> {
     fn emit(&mut self, op: Op, args: &[Value], ty: Type) -> Value {
         let rewritten = if op.is_rearrangement() {
             self.rearrange(&op, args[0], &ty)
+        } else if let Op::Gather { axis } = op {
+            self.gather(axis.into(), args[0], &ty)
         } else if op.is_elementwise() {
             self.fold(&op, args, &ty).or_else(|| self.before_broadcast(&op, args, &ty))
         } else {

@@ -43,6 +43,15 @@ impl Simplifier<'_> {
         })
     }
 
+    /// A gather from a tile that does not vary along the axis needs no index.
+    pub(super) fn gather(&mut self, axis: usize, source: Value, ty: &Type) -> Option<Value> {
+        if let Some(bits) = self.func.constant(source) {
+            return Some(self.constant(ty, bits));
+        }
+        let small = if let Some((Op::Broadcast, inner)) = self.made_by(source) { inner[0] } else { source };
+        self.func.ty(small).shape.get(axis).is_none_or(|&size| size == 1).then(|| self.broadcast(small, &ty.shape))
+    }
+
     /// Does an elementwise operation on the smallest tile that its operands vary over, and broadcasts the result.
     pub(super) fn before_broadcast(&mut self, op: &Op, args: &[Value], ty: &Type) -> Option<Value> {
         // A promise speaks of the axes that it was made about.
