@@ -15,6 +15,14 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 needs_gpu = pytest.mark.skipif(not HAS_HOPPER, reason="no Hopper GPU")
 
 
+TARGETS = os.environ.get("SMALTI_TEST_TARGETS", "").split() or [
+    "interp",
+    "cpu",
+    "sim:sm_90",
+    pytest.param("cuda", marks=needs_gpu),
+]
+
+
 class Target(str):
     """The torch device for a test's tensors ("cpu" or "cuda"), with the target's own `name`."""
 
@@ -44,7 +52,7 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["interp", "cpu", "sim:sm_90", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """Runs the test on each target. Use it as `torch.zeros(4, device=target)`. NumPy arrays go to the target too."""
     monkeypatch.setenv("SMALTI_TARGET", request.param)

@@ -10,11 +10,11 @@ import torch
 from conftest import ROOT, Target, needs_gpu
 from smalti import deep_gemm
 from smalti._native import GemmCall, library_compilations
+from smalti.deep_gemm._settings import Settings
 from test_ptxas import PTXAS
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 UNTOUCHED = -7.0
-DEFAULTS = (None, True, 128)
 
 
 @pytest.fixture(params=["cpu", "sim:sm_90", pytest.param("cuda", marks=needs_gpu)])
@@ -66,8 +66,9 @@ def indices(values, device):
 
 
 def contiguous_case(device, n, k, groups=3):
-    """A long group, an empty one, padding, a block of it, groups out of range, and a ragged end."""
+    """A long group with holes, an empty one, padding, a block of it, groups out of range, and a ragged end."""
     owners = indices([0] * 200 + [-1] * 184 + [2] + [-1] * 127 + [3] * 128 + [-5] * 128 + [2] * 70, device)
+    owners[[70, 130, 131]] = -1
     a, b = scaled(len(owners), k, rows=1, device=device), scaled(groups, n, k, rows=128, device=device)
     want = product(a, b)[owners.clamp(0, groups - 1).long(), torch.arange(len(owners))]
     return a, b, owners, want, (owners >= 0) & (owners < groups)
@@ -102,7 +103,7 @@ def test_masked(device, expected_m):
 
 
 @pytest.mark.parametrize("kind", ["dense", "contiguous", "masked"])
-def test_any_configuration_gives_the_same_bits(device, kind):
+def test_any_configuration_that_keeps_k_whole_gives_the_same_bits(device, kind):
     n, k = 392, 512
     if kind == "dense":
         a, b = scaled(270, k, rows=1, device=device), scaled(n, k, rows=128, device=device)
@@ -110,7 +111,7 @@ def test_any_configuration_gives_the_same_bits(device, kind):
     else:
         a, b, *layout, want, live = (contiguous_case if kind == "contiguous" else masked_case)(device, n, k)
     d = output(*want.shape, device=device)
-    call = GemmCall((a, b, d, None, *layout), 100 if kind == "masked" else None, 128, "nk", DEFAULTS)
+    call = GemmCall((a, b, d, None, *layout), 100 if kind == "masked" else None, 128, "nk", Settings(split_k=False))
     call.launch()
     check(d, want, live)
     first, configs = d.clone(), list(enumerate(call.configs()))
@@ -119,6 +120,32 @@ def test_any_configuration_gives_the_same_bits(device, kind):
     for index, name in configs if device.name != "cuda" else configs[::4]:
         d.fill_(UNTOUCHED)
         call.launch(index)
+        assert torch.equal(d, first), name
+
+
+@pytest.mark.parametrize(
+    ("kind", "m"), [("dense", 5), ("dense", 30), ("dense", 100), ("masked", 20), ("contiguous", 0)]
+)
+def test_split_k_is_right_and_repeats_its_bits(device, monkeypatch, kind, m):
+    if device.name == "cpu":
+        pytest.skip("only a GPU splits K")
+    n, k = 136, 1152
+    if kind == "dense":
+        a, b = scaled(m, k, rows=1, device=device), scaled(n, k, rows=128, device=device)
+        layout, want, live = (), product(a, b), None
+    else:
+        a, b, *layout, want, live = masked_case(device, n, k, m) if m else contiguous_case(device, n, 384)
+    d = output(*want.shape, device=device)
+    call = GemmCall((a, b, d, None, *layout), m if kind == "masked" else None, 128, "nk", Settings())
+    splitting = [(index, name) for index, name in enumerate(call.configs()) if "split" in name]
+    for index, name in [splitting[0], *random.Random(m).sample(splitting, 2 if m else 0)]:
+        assert "split-k=" in call.compile(index)[0], name
+        call.launch(index)
+        check(d, want, live)
+        first = d.clone()
+        d.fill_(UNTOUCHED)
+        monkeypatch.setenv("SMALTI_SIM_SEED", str(index))
+        GemmCall((a, b, d, None, *layout), m if kind == "masked" else None, 128, "nk", Settings()).launch(index)
         assert torch.equal(d, first), name
 
 
@@ -288,7 +315,7 @@ def test_swiglu(device):
 def empty_call(m, n, k, pitch=None):
     a = torch.empty(m, k, dtype=FP8), torch.empty_strided((m, k // 128), (1, pitch or deep_gemm.align(m, 4)))
     b = torch.empty(n, k, dtype=FP8), torch.empty(-(-n // 128), k // 128)
-    return GemmCall((a, b, torch.empty(m, n, dtype=BF16), None), None, 128, "nk", DEFAULTS)
+    return GemmCall((a, b, torch.empty(m, n, dtype=BF16), None), None, 128, "nk", Settings())
 
 
 def test_all_m_take_few_compilations(full_chip):
@@ -302,10 +329,12 @@ def test_all_m_take_few_compilations(full_chip):
 
 
 @pytest.mark.skipif(not PTXAS, reason="no ptxas")
-@pytest.mark.parametrize("shape", [(64, 2112, 7168), (128, 7168, 2048), (4096, 2112, 7168), (4096, 7168, 16384)])
+@pytest.mark.parametrize(
+    "shape", [(8, 4096, 7168), (64, 2112, 7168), (128, 7168, 2048), (4096, 2112, 7168), (4096, 7168, 16384)]
+)
 def test_model_shapes_get_the_fast_schedule(full_chip, tmp_path, shape):
     schedule, remarks, ptx = empty_call(*shape).compile()
-    assert not remarks and {"specialized", "storers"} <= set(schedule.split())
+    assert not remarks and "specialized" in schedule and ("storers" in schedule or "split-k" in schedule)
     (tmp_path / "gemm.ptx").write_text(ptx)
     log = subprocess.run([PTXAS, "-arch=sm_90a", "-v", "gemm.ptx"], cwd=tmp_path, capture_output=True, text=True).stderr
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log, log

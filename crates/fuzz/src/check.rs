@@ -79,7 +79,7 @@ fn switch_off(func: &mut Func, inst: Inst) {
 }
 
 fn check_target(reference: &Memory, program: &Program, target: Target, plan: &Plan) -> Result<(), Failure> {
-    let random = Random::new(!program.seed);
+    let (random, splits) = (Random::new(!program.seed), Random::new(program.seed << 32));
     let count = if target == Target::Cpu { 1 } else { plan.schedules.unwrap_or(usize::MAX) };
     let mut schedules: Vec<_> = WARPS.iter().flat_map(|&warps| STAGES.map(|stages| (warps, stages))).collect();
     schedules = random.permutation(schedules.len()).into_iter().map(|at| schedules[at]).collect();
@@ -89,13 +89,14 @@ fn check_target(reference: &Memory, program: &Program, target: Target, plan: &Pl
     schedules.into_iter().take(count).try_for_each(|(warps, stages)| {
         let mut options = plan.options.clone();
         (options.warps, options.stages) = (warps, stages);
+        options.split = splits.pick(&[1, 1, 1, 1, 1, 2, 3, 4, 8]);
         let (options, settings) = vary(&random, options);
         let (target, name) = match target {
             // With so few multiprocessors, a persistent block takes several tiles.
-            Target::Simulator { .. } => {
+            Target::Simulator { architecture, .. } => {
                 let (multiprocessors, seed) = (random.within(1..=3) * options.cluster.min(2), random.bits() % 1000);
                 let name = format!("{target} ({settings}, {multiprocessors} SMs, order {seed})");
-                (Target::Simulator { multiprocessors, seed }, name)
+                (Target::Simulator { architecture, multiprocessors, seed }, name)
             }
             Target::Cuda(_) => (target, format!("{target} ({settings})")),
             _ => (target, target.to_string()),
@@ -110,7 +111,7 @@ fn check_target(reference: &Memory, program: &Program, target: Target, plan: &Pl
 
 /// Sometimes asks for clusters, and sometimes switches transformations off. Also describes the options.
 fn vary(random: &Random, mut options: Options) -> (Options, String) {
-    let mut settings = format!("{} warps, {} stages", options.warps, options.stages);
+    let mut settings = format!("{} warps, {} stages, K in {}", options.warps, options.stages, options.split);
     if random.percent(35) {
         options.cluster = 2;
         settings += ", clusters of 2";

@@ -16,7 +16,7 @@ struct Arguments {
     /// Only the seeds whose programs are of this kind.
     #[arg(long)]
     family: Option<Family>,
-    /// Any of interp, cpu, sim:sm_90 and cuda [default: all that this machine has]
+    /// Any of interp, cpu, sim:sm_80, sim:sm_89, sim:sm_90 and cuda [default: all that this machine has]
     #[arg(long, value_delimiter = ',')]
     targets: Vec<Target>,
     /// Try only this many pairs of a warp count and a stage count for each program.

@@ -41,6 +41,12 @@ fn the_simulator_agrees_at_every_warp_and_stage_count() {
 }
 
 #[test]
+fn the_simulator_agrees_before_hopper() {
+    agree(64..96, &["sim:sm_80".parse().unwrap()], Some(1));
+    agree(96..108, &["sim:sm_89".parse().unwrap()], Some(1));
+}
+
+#[test]
 fn the_gpu_agrees() {
     set_up();
     match Target::best() {

@@ -58,12 +58,16 @@ pub struct LaunchRecipe {
     pub persistence: Option<Persistence>,
     /// The blocks that the chip holds at once.
     pub slots: u32,
+    /// The blocks that split one program.
+    pub blocks_each: u32,
 }
 
 impl LaunchRecipe {
     pub fn grid(&self, launch: &dyn Launch) -> [u32; 3] {
         let grid = launch.grid();
-        let Some(persistence) = &self.persistence else { return grid };
+        let Some(persistence) = &self.persistence else {
+            return [grid[0].saturating_mul(self.blocks_each), grid[1], grid[2]];
+        };
         let programs: u32 = grid.iter().product();
         let units = if persistence.folds && programs > self.slots { programs.div_ceil(2) } else { programs };
         [units.min(self.slots), 1, 1]

@@ -217,13 +217,28 @@ impl Layout {
         self.rename(shape, |axis, digit| Some(if kept(axis) { digit } else { Digit::copies(digit.size) }))
     }
 
+    /// The same threads for a tile of this shape, if that needs no more than a few new registers on axes of size 1.
+    pub fn resized(&self, shape: &[u32], most_growth: u32) -> Option<Self> {
+        let mut kept = self.shape.clone();
+        let mut registers = Vec::new();
+        for axis in (0..shape.len()).rev().filter(|&axis| self.shape[axis] != shape[axis]) {
+            (self.shape[axis] == 1 || shape[axis] == 1).then_some(())?;
+            kept[axis] = 1;
+            registers.extend(digits(shape[axis], Some(axis), 1));
+        }
+        let growth: u32 = registers.iter().map(|digit| digit.size).product();
+        let rest = self.collapsed(&kept).filter(|_| growth <= most_growth)?;
+        Some(Self { shape: shape.into(), registers: [registers, rest.registers].concat(), threads: rest.threads })
+    }
+
     /// The layout that the result of a rearrangement gets from an operand that has this one, if that decides it.
     pub fn after(&self, op: &Op, result: &[u32]) -> Option<Self> {
         match op {
             Op::Permute(order) => self.rename(result, |axis, digit| {
                 Some(Digit { axis: order.iter().position(|&source| usize::from(source) == axis), ..digit })
             }),
-            Op::Broadcast => None,
+            // `join` is a broadcast to a pair.
+            Op::Broadcast => self.resized(result, 2),
             _ => self.reshaped(result),
         }
     }

@@ -3,6 +3,7 @@
 //! `rewrite` reorders the tile IR so that the right things overlap, `plan` makes every other decision, and `lower`
 //! carries them out through the builder in `code`.
 
+mod assembly;
 mod code;
 mod launch;
 mod layout;
@@ -14,9 +15,9 @@ mod rewrite;
 mod schedule;
 mod structure;
 
-use smalti_ir::Func;
 use smalti_ir::launch::{Assumptions, Launch, Oracle};
-use smalti_simt::{Argument, Kernel};
+use smalti_ir::{Func, Op};
+use smalti_simt::{Architecture, Argument, Kernel};
 
 use self::launch::LaunchRecipe;
 use self::lower::{Context, Lowered};
@@ -31,8 +32,8 @@ use self::structure::Structure;
 pub enum Error {
     #[error("the kernel needs {needed} bytes of shared memory and the chip has {available}; use smaller tiles")]
     OutOfSharedMemory { needed: u32, available: u32 },
-    #[error("{0} is not supported on the GPU")]
-    Unsupported(&'static str),
+    #[error("{0}")]
+    Assembly(Remark),
 }
 
 #[derive(Clone, Debug)]
@@ -73,19 +74,21 @@ enum Obstacle {
 /// Compiles optimised tile IR for launches like `sample`.
 pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch) -> Result<Compiled, Error> {
     for inst in func.insts_within(func.body) {
-        return Err(Error::Unsupported(match func[inst].op {
-            smalti_ir::Op::Gather { .. } => "`gather`",
-            smalti_ir::Op::Histogram => "`histogram`",
-            smalti_ir::Op::Print { .. } => "`device_print`",
-            smalti_ir::Op::Assert { .. } => "`device_assert`",
-            smalti_ir::Op::Assembly { .. } => "inline assembly",
-            _ => continue,
-        }));
+        if let Op::Assembly { constraints, pack, .. } = &func[inst].op {
+            let refuse = |why| Error::Assembly(Remark::on(func, inst, format!("in inline assembly, {why}")));
+            assembly::constraints(func, inst, constraints, *pack).map_err(refuse)?;
+        }
     }
-    let (mut oracle, mut options) = (Oracle::new(sample), options.clone());
+    let (mut oracle, mut options, mut chip) = (Oracle::new(sample), options.clone(), chip.clone());
+    if !options.allows(Feature::Hopper) {
+        chip.architecture = Architecture::Sm80;
+    }
+    if chip.architecture != Architecture::Sm90 {
+        options = options.before_hopper();
+    }
     let (mut sacrifices, mut given_up) = (SACRIFICES.into_iter(), Vec::new());
     loop {
-        let feature = match attempt(func, chip, &options, &mut oracle) {
+        let feature = match attempt(func, &chip, &options, &mut oracle) {
             Ok(mut compiled) => {
                 if let Some(&(dot, _)) = plan::tensor_core_dots(func, &options).first() {
                     compiled.remarks.extend(given_up.into_iter().map(|text| Remark::on(func, dot, text)));
@@ -99,7 +102,7 @@ pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch)
             Err(Obstacle::SharedMemory(needed)) => {
                 let (feature, what) =
                     sacrifices.next().ok_or(Error::OutOfSharedMemory { needed, available: chip.shared_bytes })?;
-                given_up.push(format!("{what}: shared memory is short"));
+                given_up.extend(options.allows(feature).then(|| format!("{what}: shared memory is short")));
                 feature
             }
         };
@@ -141,10 +144,11 @@ fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> 
         in_flight: keeps_in_flight,
         skewed: !skewed.is_empty(),
         ping_pong: !turns.is_empty(),
-        ..Schedule::of(&plan, &memory)
+        ..Schedule::of(&plan, &memory, options)
     };
     let slots = chip.multiprocessors * memory.resident_blocks;
-    let recipe = LaunchRecipe { arguments: func.params.len(), maps: plan.maps, persistence: plan.persistence, slots };
+    let (arguments, blocks_each) = (func.params.len(), plan.blocks_each());
+    let recipe = LaunchRecipe { arguments, maps: plan.maps, persistence: plan.persistence, slots, blocks_each };
     Ok(Compiled {
         kernel,
         assumptions: Assumptions::default(),

@@ -2,8 +2,11 @@
 
 use std::str::FromStr;
 
+use smalti_simt::Architecture;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Chip {
+    pub architecture: Architecture,
     pub multiprocessors: u32,
     /// In a warp.
     pub lanes: u32,
@@ -12,8 +15,14 @@ pub struct Chip {
 }
 
 impl Chip {
-    pub fn hopper(multiprocessors: u32) -> Self {
-        Self { multiprocessors, lanes: 32, shared_bytes: 227 * 1024 }
+    /// With the shared memory of an A100, an L40 or an H100.
+    pub fn new(architecture: Architecture, multiprocessors: u32) -> Self {
+        let kibibytes = match architecture {
+            Architecture::Sm80 => 163,
+            Architecture::Sm89 => 99,
+            Architecture::Sm90 => 227,
+        };
+        Self { architecture, multiprocessors, lanes: 32, shared_bytes: kibibytes * 1024 }
     }
 
     /// The most that each of `blocks` blocks on one multiprocessor may use. The system keeps 1 KiB for each.
@@ -30,6 +39,8 @@ pub struct Options {
     pub stages: u32,
     /// With 2 or more, blocks run in clusters of two where they can, and share the loads that they have in common.
     pub cluster: u32,
+    /// With 2 to 8, that many blocks share each program where they can, and split the sum of its loop of dots.
+    pub split: u32,
     pub fuse_multiply_add: bool,
     /// The kernel may start before the one ahead of it in the stream has finished.
     pub dependent_launch: bool,
@@ -42,6 +53,7 @@ impl Default for Options {
             warps: 4,
             stages: 3,
             cluster: 1,
+            split: 1,
             fuse_multiply_add: true,
             dependent_launch: false,
             disabled: Features::default(),
@@ -53,11 +65,19 @@ impl Options {
     pub(crate) fn allows(&self, feature: Feature) -> bool {
         self.disabled.0 & 1 << feature as u32 == 0
     }
+
+    /// Without all that only Hopper can do.
+    pub(crate) fn before_hopper(&self) -> Self {
+        use Feature::*;
+        let disabled = [Hopper, Tma, TmaStore, InFlight, Skew].into_iter().fold(self.disabled, Features::with);
+        Self { cluster: 1, split: 1, disabled, ..self.clone() }
+    }
 }
 
 /// A transformation that can be switched off, to measure what it gains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Feature {
+    Hopper,
     TensorCores,
     WarpSpecialization,
     Tma,
@@ -73,7 +93,8 @@ pub(crate) enum Feature {
     LateScale,
 }
 
-const NAMES: [(&str, Feature); 13] = [
+const NAMES: [(&str, Feature); 14] = [
+    ("hopper", Feature::Hopper),
     ("tensor-cores", Feature::TensorCores),
     ("warp-specialization", Feature::WarpSpecialization),
     ("tma", Feature::Tma),

@@ -4,6 +4,8 @@ use std::fmt;
 
 use smalti_ir::{Func, Inst};
 
+use crate::Options;
+use crate::options::Feature;
 use crate::plan::Plan;
 use crate::plan::memory::Memory;
 
@@ -40,11 +42,15 @@ pub struct Schedule {
     pub balanced: bool,
     /// Blocks run in clusters of two, and share the loads that they have in common.
     pub multicast: bool,
+    /// How many blocks split each program's sum, or 0.
+    pub split: u32,
     pub resident_blocks: u32,
     pub shared_bytes: u32,
     /// Of the deepest ring.
     pub stages: u32,
+    /// The dots on WGMMA, and those on `mma.sync`.
     pub wgmma_dots: usize,
+    pub mma_dots: usize,
     /// The loads that go by TMA for every tile, those that do for the tiles that pass a test, and those that the
     /// producer always copies itself.
     pub tma_loads: usize,
@@ -62,7 +68,8 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub(crate) fn of(plan: &Plan, memory: &Memory) -> Self {
+    pub(crate) fn of(plan: &Plan, memory: &Memory, options: &Options) -> Self {
+        let wgmma_dots = if options.allows(Feature::Hopper) { plan.dots.len() } else { 0 };
         let loads = |wanted: Option<bool>| {
             plan.ring_loads().filter(|load| load.transfer.as_ref().map(|t| t.is_certain()) == wanted).count()
         };
@@ -71,10 +78,12 @@ impl Schedule {
             specialized: plan.is_specialised(),
             persistent: plan.persistence.is_some(),
             balanced: plan.persistence.as_ref().is_some_and(|persistence| persistence.folds),
-            multicast: plan.is_clustered,
+            multicast: plan.multicasts,
+            split: plan.split.as_ref().map_or(0, |split| split.blocks),
             resident_blocks: memory.resident_blocks,
             stages: memory.rings.iter().map(|ring| ring.stages).max().unwrap_or(0),
-            wgmma_dots: plan.dots.len(),
+            wgmma_dots,
+            mma_dots: plan.dots.len() - wgmma_dots,
             tma_loads: loads(Some(true)),
             tested_tma_loads: loads(Some(false)),
             gathered_loads: loads(None),
@@ -91,6 +100,8 @@ impl fmt::Display for Schedule {
         let counts = [
             ("warps", self.warps as usize),
             ("wgmma-dots", self.wgmma_dots),
+            ("mma-dots", self.mma_dots),
+            ("split-k", self.split as usize),
             ("stages", self.stages as usize),
             ("tma-loads", self.tma_loads),
             ("tested-tma-loads", self.tested_tma_loads),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use smalti_ir::{Block, Def, Func, Inst, Op, Value};
+use smalti_ir::{BinaryOp, Block, Def, Func, Inst, Op, Value};
 
 /// Longer chains get registers, which bounds both the recomputation and the recursion.
 const DEEPEST_FORMULA: u8 = 32;
@@ -133,6 +133,15 @@ impl<'a> Structure<'a> {
         !self.func.ty(value).is_scalar() && !self.is_formula(value) && !rearranged
     }
 
+    /// The factors of a store's mask, if it is the `and` of a formula and a tile in registers, and has no other use.
+    pub fn mask_factors(&self, store: Inst) -> Option<MaskFactors> {
+        let (func, mask) = (self.func, self.func[store].args[1]);
+        let inst = self.definer(mask).filter(|&inst| func[inst].op == Op::Binary(BinaryOp::And))?;
+        (matches!(func[store].op, Op::Store(_)) && self.is_placed(mask) && self.uses(mask).len() == 1).then_some(())?;
+        let side = func[inst].args.iter().position(|&arg| self.is_formula(arg))?;
+        Some(MaskFactors { inst, bounds: func[inst].args[side], data: func[inst].args[1 - side] })
+    }
+
     /// The values that hold carried value number `index` of a loop, or result `index` of an `If`.
     pub fn tied(&self, inst: Inst, index: usize) -> Vec<Value> {
         let (func, data) = (self.func, &self.func[inst]);
@@ -192,6 +201,14 @@ impl<'a> Structure<'a> {
 
 pub fn is_control_flow(op: &Op) -> bool {
     matches!(op, Op::For | Op::While | Op::If)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MaskFactors {
+    /// The `and`.
+    pub inst: Inst,
+    pub bounds: Value,
+    pub data: Value,
 }
 
 pub struct Slice {

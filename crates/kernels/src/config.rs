@@ -16,6 +16,8 @@ pub struct Config {
     pub(crate) depth: u64,
     /// 2 if blocks run in pairs, and share the loads of one operand.
     pub(crate) cluster: u64,
+    /// The blocks that share a tile, each summing a part of K.
+    pub(crate) split: u64,
     /// Whether successive tiles lie below each other, and so share b. Otherwise they share a.
     pub(crate) down_first: bool,
 }
@@ -46,6 +48,7 @@ pub struct Problem {
     pub is_regular: bool,
     pub multiprocessors: u64,
     pub may_cluster: bool,
+    pub may_split: bool,
 }
 
 /// The rows of each matrix.
@@ -56,7 +59,7 @@ pub struct Height {
 }
 
 /// The best configurations for these M serve every M, which bounds the compilations for one N and K.
-const ANCHORS: [u64; 8] = [64, 128, 256, 512, 1024, 2048, 4096, 8192];
+const ANCHORS: [u64; 10] = [16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192];
 /// A tile of any of these widths meets at most two blocks of b's scales.
 const WIDTHS: [u64; 11] = [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192];
 const TYPICAL_K: u64 = 4096;
@@ -64,15 +67,24 @@ const TYPICAL_K: u64 = 4096;
 // Hopper, in bytes and cycles.
 const SHARED_BYTES: u64 = 225 * 1024;
 const MOST_STAGES: u64 = 8;
-const L2_BYTES_FOR_ONE: f64 = 56.0;
+const L2_BYTES_FOR_ONE: f64 = 40.0;
 const L2_BYTES_FOR_ALL: f64 = 4400.0;
+const MEMORY_BYTES: f64 = 1700.0;
+const CLUSTER_BYTES: f64 = 32.0;
 const LOAD_LATENCY: f64 = 1500.0;
 const PRODUCT_LATENCY: f64 = 130.0;
 
 impl Config {
     /// For targets whose programs are not blocks of a GPU.
     pub(crate) fn for_host(problem: &Problem) -> Self {
-        Self { rows: 64, columns: if problem.n > 64 { 128 } else { 64 }, depth: 1, cluster: 1, down_first: true }
+        Self {
+            rows: 64,
+            columns: if problem.n > 64 { 128 } else { 64 },
+            depth: 1,
+            cluster: 1,
+            split: 1,
+            down_first: true,
+        }
     }
 
     /// The tiles of one matrix. Those of a cluster come in pairs.
@@ -90,23 +102,39 @@ impl Config {
         if along > other { 8 } else { 16 }
     }
 
-    /// The slots of each ring, as the compiler will find room for them beside the output's tile.
+    /// The rows and columns as the tensor cores see them: the operands of a low tile swap sides.
+    fn sides(&self) -> (u64, u64) {
+        if self.rows < 64 { (self.columns, self.rows) } else { (self.rows, self.columns) }
+    }
+
+    /// The programs that the chip runs at once. A cluster lies within a group of 16 or 18 multiprocessors, so larger
+    /// ones leave some idle.
+    pub(crate) fn slots(&self, problem: &Problem) -> u64 {
+        let usable = if self.split > 2 { problem.multiprocessors * 10 / 11 } else { problem.multiprocessors };
+        (usable / self.split).max(1)
+    }
+
+    /// The slots of each ring, as the compiler will find room for them beside the output or its partial sums.
     fn stages(&self) -> u64 {
         let stage = (self.rows + self.columns + 8) * 128 * self.depth;
-        ((SHARED_BYTES - 2 * self.rows * self.columns) / stage).min(MOST_STAGES)
+        let output = self.rows * self.columns * if self.split > 1 { 4 } else { 2 };
+        (SHARED_BYTES.saturating_sub(output) / stage).min(MOST_STAGES)
     }
 
     fn suits(&self, problem: &Problem) -> bool {
-        let Self { rows, columns, depth, cluster, down_first } = *self;
+        let Self { rows, columns, depth, cluster, split, down_first } = *self;
+        let (tall, wide) = self.sides();
         let is_scaled = problem.scaling != Scaling::None;
         // A thread holds its part of the sum and of each product in flight, and a scale for each of its columns.
-        let slabs = rows.div_ceil(128);
+        let slabs = tall.div_ceil(128);
         let products = if is_scaled { depth } else { 0 };
-        let registers =
-            columns / 2 * (slabs + products) + if problem.scaling == Scaling::Rows { columns / 4 } else { 0 };
+        let registers = wide / 2 * (slabs + products) + if problem.scaling == Scaling::Rows { wide / 4 } else { 0 };
         let is_deep_enough = is_scaled && rows <= 128 && problem.k.is_some_and(|k| k.div_ceil(BLOCK) % depth == 0);
         registers <= if problem.is_regular && depth == 1 { 192 } else { 160 }
             && self.stages() >= 3
+            && (rows >= 64
+                || problem.is_regular && problem.alignment.is_none() && cluster == 1 && [64, 128].contains(&columns))
+            && (split == 1 || problem.may_split && problem.is_regular && cluster == 1 && rows <= 128 && columns <= 128)
             && (columns <= 192 || !is_scaled)
             && (depth == 1 || is_deep_enough && problem.is_regular)
             && problem.alignment.is_none_or(|alignment| alignment.is_multiple_of(rows))
@@ -126,42 +154,50 @@ impl Config {
                 }
                 _ => self.tiles(height.capacity, problem.n) as f64,
             };
-        let multiprocessors = problem.multiprocessors as f64;
-        let waves = (tiles / multiprocessors).ceil();
-        // The expected count is only a guess, so much work must never be done blindly.
-        if problem.is_masked && self.cluster > 1 && waves > 2.0 {
+        let slots = self.slots(problem) as f64;
+        let waves = (tiles / slots).ceil();
+        // The expected count is only a guess, so much work must never be done blindly. Nor need a full chip split K.
+        if problem.is_masked && self.cluster > 1 && waves > 2.0 || self.split > 1 && waves > 1.0 {
             return f64::INFINITY;
         }
-        let [rows, columns, depth, cluster] = [self.rows, self.columns, self.depth, self.cluster].map(|x| x as f64);
+        let (tall, wide) = self.sides();
+        let [rows, columns, tall, wide, depth, cluster, split] =
+            [self.rows, self.columns, tall, wide, self.depth, self.cluster, self.split].map(|x| x as f64);
 
         // One step takes 128 bytes of each row of both operands. A slab is 64 rows of the tile.
-        let slabs = rows / 64.0;
-        let slab = (2.0 * columns).max(64.0 + columns);
-        let shared_memory = slabs * (64.0 + columns) + rows + columns;
+        let slabs = tall / 64.0;
+        let slab = (2.0 * wide).max(64.0 + wide);
+        let shared_memory = slabs * (64.0 + wide) + rows + columns;
         let (k_each, one_warpgroup) = match problem.scaling {
             Scaling::None => (64, 0.0),
             _ => {
                 let selects =
                     if BLOCK.is_multiple_of(self.columns) { 0 } else { self.columns >> self.columns.trailing_zeros() };
-                let scaling = columns * 0.6 + 6.0 * selects as f64;
+                let scaling = wide * 0.6 + 6.0 * selects as f64;
                 (BLOCK, (slabs / 2.0).ceil() * (slab + (PRODUCT_LATENCY + scaling) / depth + 30.0))
             }
         };
         let arithmetic = (slabs * slab + 40.0).max(one_warpgroup).max(shared_memory);
         let live_rows = rows.min(height.capacity as f64);
         let fetched = if self.down_first { live_rows + columns / cluster } else { live_rows / cluster + columns };
-        let bandwidth = L2_BYTES_FOR_ONE.min(L2_BYTES_FOR_ALL / tiles.min(multiprocessors));
+        let bandwidth = L2_BYTES_FOR_ONE.min(L2_BYTES_FOR_ALL / (tiles.min(slots) * split));
         let loads = (128.0 * fetched / bandwidth).max(LOAD_LATENCY / (self.stages() as f64 * depth));
         // One warp starts all the copies, in about twice as many instructions for a pair.
         let loads = loads.max(190.0 * cluster);
-        // Neither hides wholly behind the other.
-        let step = arithmetic.max(loads) + 0.15 * arithmetic.min(loads);
-
-        let steps = problem.k.unwrap_or(TYPICAL_K).div_ceil(k_each) as f64;
+        let steps = problem.k.unwrap_or(TYPICAL_K).div_ceil(k_each);
+        let own_steps = (steps.next_multiple_of(self.depth * self.split) / self.split) as f64;
+        let weights = (problem.batches * problem.n) as f64 * steps as f64 * 128.0 / MEMORY_BYTES;
+        let loops = overlapped(waves * own_steps * overlapped(arithmetic, loads), weights);
         let epilogue = 300.0 + rows * columns / 32.0;
         let pairing = if self.cluster > 1 { 1500.0 } else { 0.0 };
-        waves * (steps * step + epilogue) + pairing
+        let exchange = if self.split > 1 { 800.0 + 4.0 * rows * columns / CLUSTER_BYTES } else { 0.0 };
+        loops + waves * epilogue + pairing + exchange
     }
+}
+
+/// Of two things that go on together, neither hides wholly behind the other.
+fn overlapped(first: f64, second: f64) -> f64 {
+    first.max(second) + 0.15 * first.min(second)
 }
 
 impl Display for Config {
@@ -169,6 +205,9 @@ impl Display for Config {
         write!(f, "{}x{}", self.rows, self.columns)?;
         if self.depth > 1 {
             write!(f, " depth={}", self.depth)?;
+        }
+        if self.split > 1 {
+            write!(f, " split={}", self.split)?;
         }
         if self.cluster > 1 {
             write!(f, " multicast={}", if self.down_first { 'b' } else { 'a' })?;
@@ -180,11 +219,18 @@ impl Display for Config {
 impl Problem {
     fn legal(&self) -> Vec<Config> {
         let mut all = Vec::new();
-        for rows in [64, 128, 256] {
+        for rows in [16, 32, 64, 128, 256] {
             for columns in WIDTHS.into_iter().chain([256]) {
                 for depth in [1, 2, 4] {
                     for (cluster, down_first) in [(1, true), (2, true), (2, false)] {
-                        all.push(Config { rows, columns, depth, cluster, down_first });
+                        all.extend([1, 2, 3, 4, 8].map(|split| Config {
+                            rows,
+                            columns,
+                            depth,
+                            cluster,
+                            split,
+                            down_first,
+                        }));
                     }
                 }
             }
@@ -237,6 +283,7 @@ mod tests {
             is_regular: true,
             multiprocessors: 132,
             may_cluster: true,
+            may_split: true,
         }
     }
 
@@ -255,6 +302,19 @@ mod tests {
     fn an_odd_width_is_chosen_where_it_fills_the_chip() {
         let config = dense(2112, 7168).choose(full(4096));
         assert!(!config.columns.is_power_of_two(), "{config}");
+    }
+
+    #[test]
+    fn k_is_split_only_where_tiles_are_few() {
+        assert!(dense(2112, 7168).choose(full(64)).split > 1);
+        assert_eq!(dense(32768, 512).choose(full(64)).split, 1);
+        assert_eq!(dense(2112, 7168).choose(full(4096)).split, 1);
+        assert_eq!(Problem { may_split: false, ..dense(2112, 7168) }.choose(full(64)).split, 1);
+    }
+
+    #[test]
+    fn the_operands_of_a_few_rows_swap_sides() {
+        assert_eq!(dense(7168, 2048).choose(full(4)).rows, 16);
     }
 
     #[test]

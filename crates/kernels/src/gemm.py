@@ -14,23 +14,19 @@ def place(tile, across, down, BAND: tl.constexpr):
 
 
 @smalti.jit
-def rows_before_padding(owners, top, M, BM: tl.constexpr):
-    """Where the rows of a tile end that belong to the group of its first. Only a padded tile is searched."""
-    group = tl.load(owners + top, mask=top < M, other=-1)
-    end = tl.minimum(top + BM, M)
-    is_full = tl.load(owners + end - 1) == group
-    found = tl.where(is_full, end, top)
-    for row in range(found, end):
-        found = tl.where(tl.load(owners + row) == group, row + 1, found)
-    return found
-
-
-@smalti.jit
 def operands(lhs, rhs, step, K, BK: tl.constexpr):
     (a, a_k, a_live), (b, b_k, b_live) = lhs, rhs
     k = step * BK + tl.arange(0, BK)
     return (tl.load(a[:, None] + k[None, :] * a_k, mask=a_live[:, None] & (k[None, :] < K), other=0.0),
             tl.load(b[None, :] + k[:, None] * b_k, mask=b_live[None, :] & (k[:, None] < K), other=0.0))
+
+
+@smalti.jit
+def product(x, y, acc=None):
+    """Tensor cores take 64 rows at a time but as few as 8 columns, so the operands of a lower tile swap sides."""
+    if x.shape[0] >= 64:
+        return tl.dot(x, y, acc)
+    return tl.dot(y.T, x.T, None if acc is None else acc.T).T
 
 
 @smalti.jit
@@ -51,7 +47,7 @@ def scaled_product(lhs, rhs, scales, step, left, N, K, BN: tl.constexpr, B_ROWS:
             GRAIN: tl.constexpr = BN & -BN
             beyond = row * tl.load(sb + tl.minimum(left // 128 + 1, last) * sb_n)
             scale = tl.where((tl.arange(0, BN) // GRAIN < (128 - left % 128) // GRAIN)[None, :], scale, beyond)
-    return tl.dot(x, y), scale
+    return product(x, y), scale
 
 
 @smalti.jit
@@ -61,8 +57,9 @@ def gemm(a, a_g, a_m, a_k, b, b_g, b_n, b_k, sa, sa_g, sa_m, sa_k, sb, sb_g, sb_
          CLUSTER: tl.constexpr, DOWN_FIRST: tl.constexpr, BAND: tl.constexpr):
     """Each array comes with its strides. `owners` makes the form contiguous, and `counts` makes it masked.
 
-    Alone, a program takes every `num_programs`-th of the tiles that have work. In a cluster, where blocks must stay in
-    step, there is a program for each tile that could have any, and the compiler keeps the blocks resident.
+    A program takes every `num_programs`-th of the tiles that have work. If blocks multicast (CLUSTER) they must stay in
+    step, so there is a program for each tile that could have any, and the compiler keeps the blocks resident.
+    Splitting K is the compiler's work too: it is a launch option.
     """
     first, programs = tl.program_id(0), tl.num_programs(0)
     for batch in range(groups if counts is not None and CLUSTER == 1 else 1):
@@ -89,7 +86,8 @@ def gemm(a, a_g, a_m, a_k, b, b_g, b_n, b_k, sa, sa_g, sa_m, sa_k, sb, sb_g, sb_
                 owner = tl.load(owners + top, mask=top < M, other=-1)
                 is_owned = (owner >= 0) & (owner < groups)
                 group = tl.where(is_owned, owner, 0)
-                end = tl.where(is_owned, rows_before_padding(owners, top, M, BM), 0)
+                end = tl.where(is_owned, M, 0)
+                in_group = tl.load(owners + m, mask=m < M, other=-1) == group
                 if CLUSTER == 1:
                     steps = tl.where(is_owned, steps, 0)
 
@@ -99,7 +97,7 @@ def gemm(a, a_g, a_m, a_k, b, b_g, b_n, b_k, sa, sa_g, sa_m, sa_k, sb, sb_g, sb_
             if sa is None:
                 for step in range(steps):
                     x, y = operands(lhs, rhs, step, K, BK)
-                    acc = tl.dot(x, y, acc)
+                    acc = product(x, y, acc)
             else:
                 # Tensor cores sum FP8 products in few bits, so each 128 of K start from zero. DEPTH of them are in
                 # flight together, which hides their latency in a small tile.
@@ -114,6 +112,8 @@ def gemm(a, a_g, a_m, a_k, b, b_g, b_n, b_k, sa, sa_g, sa_m, sa_k, sb, sb_g, sb_
             live = (m[:, None] < end) & (n[None, :] < N)
             if c is not None:
                 acc += tl.load(c + group * c_g + m[:, None] * c_m + n[None, :] * c_n, mask=live).to(tl.float32)
+            if owners is not None:
+                live &= in_group[:, None]
             tl.store(d + group * d_g + m[:, None] * d_m + n[None, :] * d_n, acc, mask=live)
         if counts is not None and CLUSTER == 1:
             first += turns * programs - tiles

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use smalti_runtime::{Gpu, Options, Stream, Target, Variant};
+use smalti_runtime::{Architecture, Options, Stream, Target, Variant};
 
 use crate::config::{Config, Height, Problem, Scaling};
 use crate::program::{Call, Program};
@@ -17,7 +17,7 @@ pub enum Grouping<'a> {
     /// a is `[m, k]`, b is `[n, k]` and d is `[m, n]`.
     Dense,
     /// b is `[groups, n, k]`, and this int32 `[m]` gives each row's group. Each aligned run of [`Settings::alignment`]
-    /// rows has rows of one group, and then any number marked -1, which are left as they are.
+    /// rows belongs to the group of its first. Its rows with any other mark, such as -1, are left as they are.
     Contiguous(&'a Tensor),
     /// All arrays have a first axis of groups, and the int32 `counts` give the rows of each that are computed. They
     /// are read only on the device; `expected` is a guess at their mean.
@@ -31,6 +31,8 @@ pub struct Settings {
     pub multiprocessors: Option<u32>,
     /// Whether a kernel may set itself up while the one before it finishes.
     pub dependent_launch: bool,
+    /// Whether several blocks may each sum a part of K. Without that, a row of d has the same bits whatever M is.
+    pub split_k: bool,
     /// Of the groups of the contiguous form, in rows: a multiple of 64.
     pub alignment: u64,
     /// Whether the code is made for this N, and for this K, alone. It never is for M.
@@ -45,6 +47,7 @@ impl Default for Settings {
         Self {
             multiprocessors: None,
             dependent_launch: true,
+            split_k: true,
             alignment: 128,
             constant_n: true,
             constant_k: true,
@@ -103,7 +106,7 @@ impl<'a> Gemm<'a> {
     pub fn configs(&self, target: Target) -> Result<Vec<Config>> {
         self.check()?;
         let (problem, height) = (self.problem(target)?, self.height());
-        if !is_hopper(target) {
+        if !is_gpu(target) {
             return Ok(vec![Config::for_host(&problem)]);
         }
         let pick = problem.choose(height);
@@ -168,13 +171,10 @@ impl<'a> Gemm<'a> {
     }
 
     fn problem(&self, target: Target) -> Result<Problem> {
-        let present = match target {
-            Target::Cuda(ordinal) => Gpu::get(ordinal)?.multiprocessors,
-            Target::Simulator { multiprocessors, .. } => multiprocessors,
-            _ => u32::MAX,
-        };
-        let allowed =
-            self.settings.multiprocessors.filter(|_| is_hopper(target)).unwrap_or(present).min(present).max(1);
+        let chip = target.chip()?;
+        let present = chip.as_ref().map_or(u32::MAX, |chip| chip.multiprocessors);
+        let is_hopper = chip.is_some_and(|chip| chip.architecture == Architecture::Sm90);
+        let allowed = self.settings.multiprocessors.filter(|_| is_gpu(target)).unwrap_or(present).min(present).max(1);
         let [_, n, k] = self.b.sizes();
         let is_by_columns = |scales: &Tensor| {
             let [group, row, column] = scales.steps();
@@ -195,8 +195,9 @@ impl<'a> Gemm<'a> {
             is_masked: matches!(self.grouping, Grouping::Masked { .. }),
             alignment: matches!(self.grouping, Grouping::Contiguous(_)).then_some(self.settings.alignment),
             scaling,
-            is_regular: has_fast_operands && has_plain_output,
+            is_regular: is_hopper && has_fast_operands && has_plain_output,
             multiprocessors: allowed.into(),
+            may_split: self.settings.split_k && allowed == present,
             may_cluster: allowed == present
                 && present.is_multiple_of(2)
                 && self.scales.is_none_or(|[of_a, _]| is_by_columns(of_a)),
@@ -208,12 +209,12 @@ impl<'a> Gemm<'a> {
         let config = match self.settings.config {
             Some(config) if self.configs(target)?.contains(&config) => config,
             Some(config) => return Err(Error::Value(format!("the configuration {config} does not suit this GEMM"))),
-            None if is_hopper(target) => problem.choose(height),
+            None if is_gpu(target) => problem.choose(height),
             None => Config::for_host(&problem),
         };
         let [groups, n, k] = self.b.sizes();
         let tiles = config.tiles(height.capacity, n).saturating_mul(problem.batches);
-        let mut call = Call::new(tiles, if config.cluster > 1 { tiles } else { problem.multiprocessors })?;
+        let mut call = Call::new(tiles, if config.cluster > 1 { tiles } else { config.slots(&problem) })?;
         let [of_a, of_b] = self.scales.map_or([None; 2], |scales| scales.map(Some));
         for array in [Some(self.a), Some(self.b), of_a, of_b, self.c, Some(self.d)] {
             call.array(array);
@@ -230,17 +231,17 @@ impl<'a> Gemm<'a> {
         {
             if is_constant { call.constant(size) } else { call.size(size, divisor) }
         }
-        let Config { rows, columns, depth, cluster, down_first } = config;
+        let Config { rows, columns, depth, cluster, split, down_first } = config;
         for constant in [self.scale_rows, rows, columns, step, depth, cluster, down_first.into(), config.band()] {
             call.constant(constant);
         }
         let dependent_launch = self.settings.dependent_launch;
         let mut options = Options::default();
-        (options.cluster, options.dependent_launch) = (cluster as u32, dependent_launch);
+        (options.cluster, options.split, options.dependent_launch) = (cluster as u32, split as u32, dependent_launch);
         Ok((call, options))
     }
 }
 
-fn is_hopper(target: Target) -> bool {
+fn is_gpu(target: Target) -> bool {
     matches!(target, Target::Cuda(_) | Target::Simulator { .. })
 }

@@ -118,14 +118,14 @@ impl GemmCall {
 #[pymethods]
 impl GemmCall {
     /// `tensors` are a, b, d and c, and then the layout if the form is grouped. `expected_m` makes it masked.
-    /// `scale_rows` is `None` for bf16. `settings` are the multiprocessors, dependent launch and the alignment.
+    /// `scale_rows` is `None` for bf16. `settings` are as in `deep_gemm._settings`.
     #[new]
     fn new(
         tensors: Bound<'_, PyTuple>,
         expected_m: Option<u64>,
         scale_rows: Option<u64>,
         compiled_dims: &str,
-        settings: (Option<u32>, bool, u64),
+        settings: (Option<u32>, bool, u64, bool),
     ) -> PyResult<Self> {
         let (mut reader, is_fp8) = (Reader::default(), scale_rows.is_some());
         let a = reader.operand(["a (lhs)", "the scales of a (lhs)"], &tensors.get_item(0)?, is_fp8)?;
@@ -136,7 +136,7 @@ impl GemmCall {
         let layout = reader.optional(layout_name, tensors.iter().nth(4).as_ref())?;
         let (target, stream) = reader.destination(tensors.py())?;
         let mut all = Settings::default();
-        (all.multiprocessors, all.dependent_launch, all.alignment) = settings;
+        (all.multiprocessors, all.dependent_launch, all.alignment, all.split_k) = settings;
         (all.constant_n, all.constant_k) = (compiled_dims.contains('n'), compiled_dims.contains('k'));
         let (scale_rows, _owners) = (scale_rows.unwrap_or(1), tensors.unbind());
         Ok(Self { a, b, d, c, layout, expected_m, scale_rows, settings: all, target, stream, _owners })

@@ -23,5 +23,6 @@ pub use error::{Error, Result, catch_panics};
 pub use kernel::Kernel;
 pub use smalti_cpu::Error as CpuError;
 pub use smalti_gpu::{Error as GpuError, Options};
+pub use smalti_simt::Architecture;
 pub use target::{Target, options_from_environment};
 pub use variant::{Stage, Times, Variant};

@@ -3,6 +3,9 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use smalti_gpu::Chip;
+use smalti_simt::Architecture;
+
 use crate::{Error, Gpu, Options, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,8 +14,9 @@ pub enum Target {
     /// The reference: the tile IR as written, without the optimiser.
     Interpreter,
     Cpu,
-    /// A simulated Hopper chip, on host memory. The seed orders its warps.
+    /// A simulated NVIDIA chip, on host memory. The seed orders its warps.
     Simulator {
+        architecture: Architecture,
         multiprocessors: u32,
         seed: u64,
     },
@@ -22,7 +26,7 @@ pub enum Target {
 
 impl Target {
     /// The simulator with the multiprocessors of an H100 SXM or an H200.
-    pub const HOPPER: Self = Self::Simulator { multiprocessors: 132, seed: 0 };
+    pub const HOPPER: Self = Self::Simulator { architecture: Architecture::Sm90, multiprocessors: 132, seed: 0 };
 
     /// The target that `SMALTI_TARGET` names, if it is set.
     pub fn from_environment() -> Result<Option<Self>> {
@@ -44,6 +48,15 @@ impl Target {
         })
     }
 
+    /// What code is compiled for, if it is a GPU's.
+    pub fn chip(self) -> Result<Option<Chip>> {
+        Ok(match self {
+            Self::Interpreter | Self::Cpu => None,
+            Self::Simulator { architecture, multiprocessors, .. } => Some(Chip::new(architecture, multiprocessors)),
+            Self::Cuda(ordinal) => Some(Gpu::get(ordinal)?.chip()?),
+        })
+    }
+
     /// Waits for all that was launched. Only GPUs run kernels after their launch has returned.
     pub fn synchronize(self) -> Result<()> {
         match self {
@@ -62,18 +75,24 @@ impl FromStr for Target {
             "cpu" => Ok(Self::Cpu),
             "interp" => Ok(Self::Interpreter),
             "cuda" => Ok(Self::Cuda(0)),
-            "sim:sm_90" => {
-                let multiprocessors = setting("SMALTI_SIM_SMS")?.unwrap_or(132);
-                if !(1..=1024).contains(&multiprocessors) {
-                    return Err(Error::Setting("SMALTI_SIM_SMS must be from 1 to 1024".into()));
-                }
-                Ok(Self::Simulator { multiprocessors, seed: setting("SMALTI_SIM_SEED")?.unwrap_or(0) })
-            }
+            "sim:sm_80" => simulator(Architecture::Sm80),
+            "sim:sm_89" => simulator(Architecture::Sm89),
+            "sim:sm_90" => simulator(Architecture::Sm90),
             _ => name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda).ok_or_else(|| {
-                Error::Setting(format!("unknown target `{name}`: use cpu, interp, sim:sm_90, cuda or cuda:N"))
+                Error::Setting(format!(
+                    "unknown target `{name}`: use cpu, interp, sim:sm_80, sim:sm_89, sim:sm_90, cuda or cuda:N"
+                ))
             }),
         }
     }
+}
+
+fn simulator(architecture: Architecture) -> Result<Target> {
+    let multiprocessors = setting("SMALTI_SIM_SMS")?.unwrap_or(132);
+    if !(1..=1024).contains(&multiprocessors) {
+        return Err(Error::Setting("SMALTI_SIM_SMS must be from 1 to 1024".into()));
+    }
+    Ok(Target::Simulator { architecture, multiprocessors, seed: setting("SMALTI_SIM_SEED")?.unwrap_or(0) })
 }
 
 impl Display for Target {
@@ -81,7 +100,7 @@ impl Display for Target {
         match self {
             Self::Interpreter => f.write_str("interp"),
             Self::Cpu => f.write_str("cpu"),
-            Self::Simulator { .. } => f.write_str("sim:sm_90"),
+            Self::Simulator { architecture, .. } => write!(f, "sim:{architecture}"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
         }
     }

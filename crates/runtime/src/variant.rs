@@ -70,8 +70,8 @@ impl Variant {
                     "{reason}, so kernels run on the interpreter, which is far slower. Install gcc or clang, or set CC"
                 ))),
             },
-            Target::Simulator { multiprocessors, seed } => {
-                let chip = Chip::hopper(multiprocessors);
+            Target::Simulator { architecture, multiprocessors, seed } => {
+                let chip = Chip::new(architecture, multiprocessors);
                 let compiled = timed(&mut times.compiler, || smalti_gpu::compile(func, &chip, options, launch))?;
                 let mut config = sim::Config::default();
                 config.seed = seed;

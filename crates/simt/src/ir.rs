@@ -8,9 +8,18 @@ use smalti_num::{
     AtomicOp, BinaryOp, CacheHint, CastOp, CompareOp, Eviction, MemoryOrder, MemoryScope, Scalar, UnaryOp,
 };
 
+use crate::Architecture;
+
+/// The most blocks that a cluster may have on every chip that has clusters.
+pub const LARGEST_CLUSTER: u32 = 8;
+
 /// An index into [`Kernel::registers`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reg(pub u32);
+
+/// An index into [`Kernel::texts`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Text(pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RegClass {
@@ -157,8 +166,9 @@ pub enum Op {
     Load(Access),
     /// `(address, words...)`
     Store(Access),
-    /// `old = (address, value)` or `(address, expected, value)`, in global memory. `old` may be left out.
+    /// `old = (address, value)` or `(address, expected, value)`. `old` may be left out.
     Atomic {
+        space: Space,
         op: AtomicOp,
         ty: Scalar,
         order: MemoryOrder,
@@ -168,9 +178,21 @@ pub enum Op {
     StoreMatrix {
         offset: i32,
     },
+    /// `2 or 4 words = (address)`: `ldmatrix.m8n8` of 16-bit elements.
+    LoadMatrix {
+        offset: i32,
+        transposes: bool,
+    },
+    /// `(address, mbarrier, rank, 4 words)`: `st.async` to the same places in that block of the cluster, which may be
+    /// this one. The 16 bytes count towards those that the mbarrier expects.
+    StoreRemote {
+        offset: i32,
+    },
 
     /// `(id, threads)`: `bar.sync`.
     BarrierSync,
+    /// `all = (id, threads, predicate)`: `bar.red.and`, a `BarrierSync` that tells whether it held in every thread.
+    BarrierVote,
     /// `(id, threads)`: `bar.arrive`.
     BarrierArrive,
     /// Waits for every thread of the cluster that has not exited.
@@ -216,6 +238,11 @@ pub enum Op {
     /// `(map)`
     PrefetchTensorMap,
 
+    /// `4 sums = (4 words of a, 2 of b, 4 addends)`: `mma.sync` of shape 16 x 8 x (32 bytes of K), in [`Wgmma`]'s types.
+    Mma {
+        a: Scalar,
+        b: Scalar,
+    },
     WgmmaFence,
     /// `accumulators... = (keep, b, a...)`. It adds to the accumulators if the predicate `keep` holds, and otherwise
     /// overwrites them. `b` is a matrix descriptor; `a` is one too, or the four B32 of a register fragment.
@@ -232,6 +259,16 @@ pub enum Op {
     AwaitPriorGrid,
     /// `griddepcontrol.launch_dependents`
     StartNextGrid,
+
+    /// `(registers...)`, each a B32 or a B64: C's `printf` with this format.
+    Print(Text),
+    /// Stops the launch, as C's `assert` does, with this message.
+    Fail(Text),
+    /// `registers... = (registers...)`: the user's PTX, in which `$0`, `$1`... name the outputs and then the inputs.
+    Assembly {
+        text: Text,
+        is_pure: bool,
+    },
 }
 
 /// A line of the user's source; line 0 means unknown.
@@ -279,10 +316,11 @@ pub enum ParamKind {
 pub struct Kernel {
     /// Any text: printers make a legal symbol of it.
     pub name: String,
+    pub architecture: Architecture,
     pub params: Vec<ParamKind>,
     /// In a block.
     pub threads: u32,
-    /// How many blocks, neighbours along axis 0 of the grid, run together as a cluster: 1 or 2.
+    /// How many blocks, neighbours along axis 0 of the grid, run together as a cluster.
     pub cluster: u32,
     /// How many blocks must fit on a multiprocessor, which caps the registers that a thread starts with.
     pub resident_blocks: Option<u32>,
@@ -291,5 +329,12 @@ pub struct Kernel {
     pub fuse_multiply_add: bool,
     pub registers: Vec<RegClass>,
     pub files: Vec<String>,
+    pub texts: Vec<String>,
     pub body: Vec<Stmt>,
+}
+
+impl Kernel {
+    pub fn text(&self, text: Text) -> &str {
+        &self.texts[text.0 as usize]
+    }
 }

@@ -1,5 +1,6 @@
 //! The thread IR: what one GPU thread executes, as low as the hardware. It knows nothing of tiles.
 
+mod architecture;
 mod ir;
 pub mod ptx;
 pub mod sim;
@@ -7,6 +8,7 @@ mod tensor_map;
 mod text;
 mod verify;
 
+pub use architecture::Architecture;
 pub use ir::*;
 pub use tensor_map::{Argument, Swizzle, TensorMap};
 pub use verify::{VerifyError, verify};

@@ -33,6 +33,9 @@ impl Kernel {
                 self.write_outputs(f, &inst.outputs)?;
             }
             write!(f, "{}", inst.op)?;
+            if let Op::Print(text) | Op::Fail(text) | Op::Assembly { text, .. } = inst.op {
+                write!(f, " {:?}", self.texts.get(text.0 as usize).map_or("?", String::as_str))?;
+            }
             for (index, &input) in inst.inputs.iter().enumerate() {
                 f.write_str(if index == 0 { " " } else { ", " })?;
                 match input {
@@ -103,7 +106,7 @@ impl Display for Kernel {
         for (index, param) in self.params.iter().enumerate() {
             write!(f, "{}{}", if index == 0 { "" } else { ", " }, snake(param))?;
         }
-        write!(f, ") threads={} shared_bytes={}", self.threads, self.shared_bytes)?;
+        write!(f, ") {} threads={} shared_bytes={}", self.architecture, self.threads, self.shared_bytes)?;
         if self.cluster != 1 {
             write!(f, " cluster={}", self.cluster)?;
         }
@@ -137,10 +140,18 @@ impl Display for Op {
             Self::Shuffle(mode) => write!(f, "shuffle.{}", snake(mode)),
             Self::Load(access) => write_access(f, "load", access),
             Self::Store(access) => write_access(f, "store", access),
-            Self::Atomic { op, ty, order, scope } => {
-                write!(f, "atomic.{}.{}.{}.{}", snake(op), snake(ty), snake(order), snake(scope))
+            Self::Print(_) => f.write_str("print"),
+            Self::Fail(_) => f.write_str("fail"),
+            Self::Assembly { .. } => f.write_str("assembly"),
+            Self::Atomic { space, op, ty, order, scope } => {
+                write!(f, "atomic.{}.{}.{}.{}.{}", snake(space), snake(op), snake(ty), snake(order), snake(scope))
             }
             Self::StoreMatrix { offset } => write!(f, "store_matrix[{offset:+}]"),
+            Self::LoadMatrix { offset, transposes } => {
+                write!(f, "load_matrix{}[{offset:+}]", if transposes { "^T" } else { "" })
+            }
+            Self::StoreRemote { offset } => write!(f, "store_remote[{offset:+}]"),
+            Self::Mma { a, b } => write!(f, "mma.{}.{}", snake(a), snake(b)),
             Self::CopyAsync { bytes } => write!(f, "copy_async.{bytes}"),
             Self::BulkWait { pending, reads_only } => {
                 write!(f, "bulk_wait{}.{pending}", if reads_only { ".reads" } else { "" })

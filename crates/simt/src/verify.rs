@@ -5,7 +5,9 @@ use smallvec::{SmallVec, smallvec};
 use smalti_num::{AtomicOp, BinaryOp, CastOp, CompareOp, Scalar, UnaryOp};
 
 use crate::RegClass::{self, B16, B32, B64, Pred};
-use crate::{Access, Inst, Kernel, Op, Operand, ParamKind, Reg, Space, Special, Stmt, Wgmma};
+use crate::{
+    Access, Architecture, Inst, Kernel, LARGEST_CLUSTER, Op, Operand, ParamKind, Reg, Space, Special, Stmt, Wgmma,
+};
 
 const MAX_SHARED_BYTES: u32 = 227 * 1024;
 const MAX_PARAM_BYTES: usize = 4096;
@@ -30,7 +32,8 @@ fn require(holds: bool, rule: &str) -> Check {
 fn check_header(kernel: &Kernel) -> Check {
     let threads = kernel.threads;
     require((32..=1024).contains(&threads) && threads.is_multiple_of(32), "a block has 1 to 32 whole warps")?;
-    require(matches!(kernel.cluster, 1 | 2), "a cluster has 1 or 2 blocks")?;
+    let largest = if kernel.architecture == Architecture::Sm90 { LARGEST_CLUSTER } else { 1 };
+    require((1..=largest).contains(&kernel.cluster), "a cluster has 1 to 8 blocks on Hopper, and 1 elsewhere")?;
     require(kernel.shared_bytes <= MAX_SHARED_BYTES, "a block has at most 227 KiB of shared memory")?;
     let resident = kernel.resident_blocks.unwrap_or(1);
     let fits = (1..=32).contains(&resident) && resident * threads <= 2048;
@@ -94,7 +97,7 @@ fn check_inst(kernel: &Kernel, inst: &Inst) -> Check {
 
 /// The classes that an instruction's outputs and inputs must have.
 fn signature(kernel: &Kernel, inst: &Inst) -> Check<(Classes, Classes)> {
-    require(exists(inst.op), "the chip has no such instruction")?;
+    require(exists(inst.op) && kernel.architecture.has(inst.op), "the chip has no such instruction")?;
     let fixed = |outputs: &[RegClass], inputs: &[RegClass]| Ok((outputs.into(), inputs.into()));
     let effect = |inputs: &[RegClass]| fixed(&[], inputs);
     let followed_by = |head: &[RegClass], class, count| -> Classes {
@@ -146,21 +149,40 @@ fn signature(kernel: &Kernel, inst: &Inst) -> Check<(Classes, Classes)> {
             let (address, word) = access_classes(access, trailing)?;
             effect(&followed_by(&[address], word, trailing))
         }
-        Op::Atomic { op, ty, .. } => {
+        Op::Atomic { space, op, ty, .. } => {
+            let address = if space == Space::Global { B64 } else { B32 };
             let values = if op == AtomicOp::CompareExchange { 2 } else { 1 };
-            Ok((smallvec![of(ty); inst.outputs.len().min(1)], followed_by(&[B64], of(ty), values)))
+            Ok((smallvec![of(ty); inst.outputs.len().min(1)], followed_by(&[address], of(ty), values)))
         }
         Op::StoreMatrix { .. } => {
             require(matches!(trailing, 1 | 2 | 4), "it stores 1, 2 or 4 matrices")?;
             effect(&followed_by(&[B32], B32, trailing))
         }
-        Op::BarrierSync | Op::BarrierArrive => {
+        Op::LoadMatrix { .. } => {
+            require(matches!(inst.outputs.len(), 2 | 4), "it loads 2 or 4 matrices")?;
+            Ok((smallvec![B32; inst.outputs.len()], smallvec![B32]))
+        }
+        Op::StoreRemote { .. } => {
+            require(kernel.cluster > 1, "it needs a cluster")?;
+            effect(&[B32; 7])
+        }
+        Op::Print(text) | Op::Fail(text) | Op::Assembly { text, .. } => {
+            require((text.0 as usize) < kernel.texts.len(), "there is no such text")?;
+            let class = |operand: &Operand| match *operand {
+                Operand::Reg(reg) => class_of(kernel, reg),
+                Operand::Imm(_) => Err("its inputs must be registers".to_owned()),
+            };
+            let outputs = inst.outputs.iter().map(|&reg| class_of(kernel, reg)).collect::<Check<_>>()?;
+            Ok((outputs, inst.inputs.iter().map(class).collect::<Check<_>>()?))
+        }
+        Op::Mma { .. } => fixed(&[B32; 4], &[B32; 10]),
+        Op::BarrierSync | Op::BarrierVote | Op::BarrierArrive => {
             require(!matches!(inst.inputs.first(), Some(Operand::Imm(16..))), "barriers are numbered 0 to 15")?;
             if let Some(&Operand::Imm(threads)) = inst.inputs.get(1) {
                 let whole_warps = (32..=kernel.threads.into()).contains(&threads) && threads.is_multiple_of(32);
                 require(whole_warps, "a barrier counts whole warps of the block")?;
             }
-            effect(&[B32; 2])
+            if inst.op == Op::BarrierVote { fixed(&[Pred], &[B32, B32, Pred]) } else { effect(&[B32; 2]) }
         }
         Op::MbarrierInit | Op::MbarrierArriveExpect | Op::MbarrierArriveRemote => effect(&[B32; 2]),
         Op::MbarrierWait => {
@@ -250,9 +272,9 @@ fn exists(op: Op) -> bool {
         Op::Atomic { op: AtomicOp::CompareExchange, ty, .. } => int(ty),
         Op::Atomic { ty, .. } => long(ty),
         Op::CopyAsync { bytes } => matches!(bytes, 4 | 8 | 16),
+        Op::Mma { a, b } => (a.is_fp8() && b.is_fp8()) || (a == b && matches!(a, F16 | BF16 | F32 | Scalar::I8)),
         Op::Wgmma(Wgmma { n, a, b, a_transposed, b_transposed }) => {
-            let types = (a.is_fp8() && b.is_fp8()) || (a == b && matches!(a, F16 | BF16 | F32 | Scalar::I8));
-            types && Wgmma::has_width(a, n) && (half(a) || !(a_transposed || b_transposed))
+            exists(Op::Mma { a, b }) && Wgmma::has_width(a, n) && (half(a) || !(a_transposed || b_transposed))
         }
         Op::GrowRegisters(count) | Op::ShrinkRegisters(count) => (24..=256).contains(&count) && count.is_multiple_of(8),
         _ => true,

@@ -27,9 +27,11 @@ from ._settings import (
     get_mk_alignment_for_contiguous_layout,
     get_num_sms,
     get_pdl,
+    get_split_k,
     set_mk_alignment_for_contiguous_layout,
     set_num_sms,
     set_pdl,
+    set_split_k,
 )
 from .utils import (
     align,
@@ -70,6 +72,7 @@ __all__ = [
     "get_mn_major_tma_aligned_tensor",
     "get_num_sms",
     "get_pdl",
+    "get_split_k",
     "get_tma_aligned_size",
     "k_grouped_bf16_gemm_tn_contiguous",
     "k_grouped_fp8_gemm_nt_contiguous",
@@ -87,6 +90,7 @@ __all__ = [
     "set_mk_alignment_for_contiguous_layout",
     "set_num_sms",
     "set_pdl",
+    "set_split_k",
     "swiglu_cast_to_fp8",
     "transform_sf_into_required_layout",
     "wgrad_gemm_fp8_fp8_fp32_nt",

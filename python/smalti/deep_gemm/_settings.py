@@ -1,11 +1,21 @@
 """What holds for every later call of the process."""
 
 import operator
+from typing import NamedTuple
 
 import torch
 
-# As `GemmCall` takes them: the most multiprocessors, dependent launch, and the alignment of groups.
-current: tuple[int | None, bool, int] = (None, True, 128)
+
+class Settings(NamedTuple):
+    """In the order in which `GemmCall` reads them."""
+
+    multiprocessors: int | None = None
+    dependent_launch: bool = True
+    alignment: int = 128
+    split_k: bool = True
+
+
+current = Settings()
 
 
 def _present() -> int:
@@ -19,22 +29,22 @@ def set_num_sms(num_sms: int) -> None:
     global current
     if not 0 <= operator.index(num_sms) <= _present():
         raise ValueError(f"num_sms must be from 0 to {_present()}, not {num_sms}")
-    current = (operator.index(num_sms) or None, current[1], current[2])
+    current = current._replace(multiprocessors=operator.index(num_sms) or None)
 
 
 def get_num_sms() -> int:
     """With no limit and no GPU, an H100's 132."""
-    return current[0] or _present()
+    return current.multiprocessors or _present()
 
 
 def set_pdl(enabled: bool) -> None:
     """Whether a GEMM may set itself up while the kernel before it finishes. It is on at first."""
     global current
-    current = (current[0], bool(enabled), current[2])
+    current = current._replace(dependent_launch=bool(enabled))
 
 
 def get_pdl() -> bool:
-    return current[1]
+    return current.dependent_launch
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
@@ -42,8 +52,18 @@ def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
     global current
     if not 0 < operator.index(alignment) < 2**30 or alignment % 64:
         raise ValueError(f"alignment must be a positive multiple of 64, not {alignment}")
-    current = (current[0], current[1], operator.index(alignment))
+    current = current._replace(alignment=operator.index(alignment))
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    return current[2]
+    return current.alignment
+
+
+def set_split_k(enabled: bool) -> None:
+    """Whether GEMMs of few tiles may split K, as at first. Without that, a row's bits do not depend on M."""
+    global current
+    current = current._replace(split_k=bool(enabled))
+
+
+def get_split_k() -> bool:
+    return current.split_k

@@ -56,7 +56,23 @@ pub const INDICES: Recipe = Recipe {
     ],
 };
 
-const MOST_ELEMENTS: u32 = 4096;
+pub const MOVEMENT: Recipe = Recipe {
+    integers_only: false,
+    statements: &[
+        (4, Generator::new_load),
+        (1, Generator::new_indices),
+        (3, Generator::new_binary),
+        (6, Generator::new_rearrangement),
+        (16, Generator::new_gather_along),
+        (4, Generator::new_join),
+        (2, Generator::new_histogram),
+        (2, Generator::new_reduction),
+        (3, Generator::new_dot),
+        (2, Generator::new_for),
+    ],
+};
+
+pub const MOST_ELEMENTS: u32 = 4096;
 
 /// A scalar from zero up to `most`.
 #[derive(Clone, Copy)]
@@ -108,7 +124,7 @@ impl Generator {
     }
 
     /// A value with at least one axis.
-    fn any_tile(&self, scope: &Scope) -> Data {
+    pub fn any_tile(&self, scope: &Scope) -> Data {
         let x = self.any(scope);
         if self.ty(x.value).is_scalar() {
             self.operand(scope, &Type::tile(self.elem(x.value), &self.any_shape()))

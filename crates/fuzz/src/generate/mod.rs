@@ -9,6 +9,7 @@ mod emit;
 mod exact;
 mod matmul;
 mod mixed;
+mod movement;
 mod network;
 mod tensor;
 
@@ -27,12 +28,15 @@ pub enum Family {
     Attention,
     /// Many dots of one size, in nested loops and branches.
     Network,
+    /// Gathers, joins and histograms.
+    Movement,
 }
 
 impl Family {
     pub fn of(seed: u64) -> Self {
         use Family::*;
-        [Mixed, Matmul, Indices, Mixed, Attention, Network, Matmul, Mixed][seed as usize % 8]
+        let second_matmul = if seed % 16 < 8 { Matmul } else { Movement };
+        [Mixed, Matmul, Indices, Mixed, Attention, Network, second_matmul, Mixed][seed as usize % 8]
     }
 }
 
@@ -41,6 +45,7 @@ pub fn generate(seed: u64) -> Program {
     let grid = match Family::of(seed) {
         Family::Mixed => generator.mixed(mixed::ANYTHING, 2..=9),
         Family::Indices => generator.mixed(mixed::INDICES, 8..=30),
+        Family::Movement => generator.mixed(mixed::MOVEMENT, 3..=9),
         Family::Matmul => generator.matmul(),
         Family::Attention => generator.attention(),
         Family::Network => generator.network(),

@@ -1,5 +1,7 @@
 //! The tile IR's elementwise operations in every type, from the few types that the hardware computes in.
 
+use std::cmp::Ordering;
+
 use smalti_num::{BinaryOp, CastOp, CompareOp, Scalar, UnaryOp};
 use smalti_simt::{Op, Operand, RegClass};
 
@@ -7,8 +9,16 @@ use super::{Code, imm};
 use Operand::Imm;
 use Scalar::*;
 
-fn real(ty: Scalar, value: f64) -> Operand {
+pub(super) fn real(ty: Scalar, value: f64) -> Operand {
     Imm(ty.from_f64(value))
+}
+
+fn integer_of(bits: u32) -> Scalar {
+    [I1, I8, I16, I32].into_iter().find(|int| int.bits() == bits).unwrap_or(I64)
+}
+
+fn integer_in(class: RegClass) -> Scalar {
+    [I1, I16, I32].into_iter().find(|&int| RegClass::of(int) == class).unwrap_or(I64)
 }
 
 impl Code {
@@ -28,7 +38,7 @@ impl Code {
         }
     }
 
-    fn unary(&mut self, op: UnaryOp, ty: Scalar, x: Operand) -> Operand {
+    pub(super) fn unary(&mut self, op: UnaryOp, ty: Scalar, x: Operand) -> Operand {
         match (op, ty, x) {
             (_, _, Imm(bits)) => Imm(op.apply(ty, bits)),
             (UnaryOp::Exp, ..) => {
@@ -68,6 +78,7 @@ impl Code {
                 let remainder = self.float_remainder(a, b, if ty == F64 { 44 } else { 6 });
                 self.float_cast(F64, ty, remainder)
             }
+            (FAdd | FSub | FMul, _) if !self.has(Op::Binary(op, ty)) => self.through_fma(op, ty, a, b),
             (FAdd | FSub | FMul, _) | (_, F32 | F64) => self.pure(Op::Binary(op, ty), &[a, b], RegClass::of(ty)),
             _ => {
                 let [a, b] = [a, b].map(|x| self.float_cast(ty, F32, x));
@@ -173,6 +184,24 @@ impl Code {
         }
     }
 
+    /// The bits of a value, extended or cut to fill a register of class `to`.
+    pub fn resize(&mut self, signed: bool, from: Scalar, to: RegClass, x: Operand) -> Operand {
+        self.resize_integer(signed, integer_of(from.bits()), integer_in(to), x)
+    }
+
+    /// The low bits of a register of class `from`, or all of them extended, as a value.
+    pub fn reinterpret(&mut self, from: RegClass, to: Scalar, x: Operand) -> Operand {
+        self.resize_integer(false, integer_in(from), integer_of(to.bits()), x)
+    }
+
+    fn resize_integer(&mut self, signed: bool, from: Scalar, to: Scalar, x: Operand) -> Operand {
+        match from.bits().cmp(&to.bits()) {
+            Ordering::Equal => x,
+            Ordering::Greater => self.cast(CastOp::Truncate, from, to, x),
+            Ordering::Less => self.cast(if signed { CastOp::SignExtend } else { CastOp::ZeroExtend }, from, to, x),
+        }
+    }
+
     /// An I32 as a narrower integer; any other as it is.
     pub fn truncate(&mut self, to: Scalar, x: Operand) -> Operand {
         match to {
@@ -198,8 +227,9 @@ impl Code {
                 let half = self.widen_fp8(from, x);
                 self.float_cast(F16, to, half)
             }
+            (F32, F8E4M3 | F8E5M2, _) if !self.has(Op::NarrowPair(to)) => self.narrow_to_fp8_by_bits(to, x),
             (F32, F8E4M3 | F8E5M2, _) => self.pure(Op::NarrowPair(to), &[x, Imm(0)], RegClass::B16),
-            (F64, F8E4M3 | F8E5M2, _) => {
+            (F64, ..) if to.is_fp8() || !self.has(Op::Cast(CastOp::Float, from, to)) => {
                 // Rounding to odd keeps what the second rounding needs to know.
                 let below = self.convert(CastOp::FloatTowardZero, F64, F32, x);
                 let back = self.float_cast(F32, F64, below);

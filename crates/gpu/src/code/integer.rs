@@ -30,6 +30,19 @@ impl Code {
         Some(self.split(operand)).filter(|&(base, constant)| self.ones(base) & constant == 0).unwrap_or((operand, 0))
     }
 
+    /// `a ^ b`, if that is a constant.
+    pub fn flipped_bits(&self, a: Operand, b: Operand) -> Option<u64> {
+        let [(x, c), (y, d)] = [a, b].map(|operand| {
+            let (mut base, mut flips) = self.split_bits(operand);
+            while let Some((Op::Binary(Xor, _), &[inner, Imm(more)])) = self.definition(base) {
+                let (inner, constant) = self.split_bits(inner);
+                (base, flips) = (inner, flips ^ more ^ constant);
+            }
+            (base, flips)
+        });
+        (x == y).then_some(c ^ d)
+    }
+
     /// The least and the greatest unsigned value of `operand`.
     pub fn range(&self, ty: Scalar, operand: Operand) -> (u64, u64) {
         let (base, constant) = self.split(operand);
@@ -56,6 +69,7 @@ impl Code {
             (Mul | And, Imm(0)) | (SRem | URem, Imm(1)) => return Imm(0),
             (Add, Imm(_)) if c != 0 => return plus(self, x, c.wrapping_add(d)),
             (Sub, Imm(_)) => return plus(self, a, d.wrapping_neg()),
+            (Sub, _) if x == Imm(0) && self.ones(b) & !c == 0 => return self.int(Xor, ty, b, a),
             (Sub, _) if x == y => return Imm(op.apply(ty, c, d)),
             (Add | Sub, Operand::Reg(_)) if x != Imm(0) && (c != 0 || d != 0) => {
                 let base = self.int(op, ty, x, y);

@@ -6,6 +6,7 @@
 
 mod arithmetic;
 mod barriers;
+mod emulate;
 mod hoist;
 mod integer;
 mod packing;
@@ -13,7 +14,7 @@ mod sweep;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use smalti_simt::{Inst, Op, Operand, Reg, RegClass, SourceLine, Stmt};
+use smalti_simt::{Architecture, Inst, Op, Operand, Reg, RegClass, SourceLine, Stmt, Text};
 
 pub use barriers::{Place, Touch};
 pub use packing::{Words, plain};
@@ -62,18 +63,28 @@ struct Register {
 }
 
 pub struct Code {
+    architecture: Architecture,
     registers: Vec<Register>,
     /// The scopes that are open, outermost first, each with its number.
     stack: Vec<(usize, Vec<Node>)>,
     is_open: Vec<bool>,
     computed: FxHashMap<(Op, Inputs, RegClass), Reg>,
+    texts: Vec<String>,
     pub source: SourceLine,
 }
 
 impl Code {
-    pub fn new() -> Self {
+    pub fn new(architecture: Architecture) -> Self {
         let (registers, computed) = (Vec::new(), FxHashMap::default());
-        Self { registers, stack: vec![(0, Vec::new())], is_open: vec![true], computed, source: SourceLine::default() }
+        Self {
+            architecture,
+            registers,
+            stack: vec![(0, Vec::new())],
+            is_open: vec![true],
+            computed,
+            texts: Vec::new(),
+            source: SourceLine::default(),
+        }
     }
 
     pub fn variable(&mut self, class: RegClass) -> Reg {
@@ -92,6 +103,18 @@ impl Code {
         let variable = self.variable(class);
         self.assign(variable, value);
         variable
+    }
+
+    /// `value` as an operand that shows its class.
+    pub fn in_register(&mut self, class: RegClass, value: Operand) -> Operand {
+        if matches!(value, Operand::Imm(_)) { Operand::Reg(self.copy(class, value)) } else { value }
+    }
+
+    pub fn text(&mut self, text: &str) -> Text {
+        if self.texts.last().is_none_or(|last| last != text) {
+            self.texts.push(text.to_owned());
+        }
+        Text(self.texts.len() as u32 - 1)
     }
 
     pub fn assign(&mut self, variable: Reg, value: Operand) {
@@ -125,6 +148,17 @@ impl Code {
 
     pub fn effect(&mut self, op: Op, inputs: &[Operand]) {
         self.emit(TRUE, op, &[], inputs);
+    }
+
+    pub fn has(&self, op: Op) -> bool {
+        self.architecture.has(op)
+    }
+
+    /// A fence, a wait or a request for registers, which the chips that lack it do not need.
+    pub fn order(&mut self, op: Op) {
+        if self.has(op) {
+            self.effect(op, &[]);
+        }
     }
 
     /// The result of an instruction that has no effect, computed here unless it already was.
@@ -255,13 +289,14 @@ impl Code {
         let barrier_in_turn = barriers::place(&mut nodes, &barrier, may_alias);
         let classes: Vec<RegClass> = self.registers.iter().map(|register| register.class).collect();
         let (body, registers) = sweep::live_statements(nodes, &classes);
-        Finished { body, registers, barrier_in_turn }
+        Finished { body, registers, texts: self.texts, barrier_in_turn }
     }
 }
 
 pub struct Finished {
     pub body: Vec<Stmt>,
     pub registers: Vec<RegClass>,
+    pub texts: Vec<String>,
     /// The code would deadlock: a warpgroup meets the others while they wait for their turn.
     pub barrier_in_turn: bool,
 }

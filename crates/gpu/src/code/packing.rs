@@ -101,6 +101,9 @@ impl Code {
 
     /// An FP8 as an F16. The hardware converts pairs, so neighbours share one instruction.
     pub(super) fn widen_fp8(&mut self, ty: Scalar, byte: Operand) -> Operand {
+        if !self.has(Op::WidenPair(ty)) {
+            return self.widen_fp8_by_bits(ty, byte);
+        }
         let (pair, position) = self.byte_of(byte).unwrap_or((byte, 0));
         let wide = self.pure(Op::WidenPair(ty), &[pair], RegClass::B32);
         self.halves(RegClass::B16, wide)[position]

@@ -7,7 +7,8 @@ use super::Node;
 fn has_effect(inst: &Inst) -> bool {
     match inst.op {
         Op::Load(access) => access.volatile,
-        Op::Atomic { .. } | Op::Wgmma(_) => true,
+        Op::Assembly { is_pure, .. } => !is_pure,
+        Op::Atomic { .. } | Op::BarrierVote | Op::Wgmma(_) => true,
         _ => inst.outputs.is_empty(),
     }
 }

@@ -6,6 +6,7 @@ use smalti_simt::{self as simt, Access, Operand, RegClass, Space};
 use super::{Lower, Regs, Role};
 use crate::code::{Place, TRUE, Touch, imm, plain};
 use crate::layout::Layout;
+use crate::plan::split::PARCEL;
 use crate::plan::{access_width, coalesced};
 
 /// The least that a warp must touch in one place for a layout to be worth keeping. Loads are helped by the cache.
@@ -81,7 +82,10 @@ impl Lower<'_> {
     }
 
     pub(super) fn store(&mut self, inst: Inst, hints: MemoryHints) {
-        let layout = self.access_layout(inst, self.func[inst].args[2], GOOD_STORE_BYTES);
+        let layout = match &self.plan.split {
+            Some(split) => self.home(self.func[split.sum].results[0]),
+            None => self.access_layout(inst, self.func[inst].args[2], GOOD_STORE_BYTES),
+        };
         self.store_in(inst, hints, &layout, true);
     }
 
@@ -89,11 +93,14 @@ impl Lower<'_> {
     pub(super) fn store_in(&mut self, inst: Inst, hints: MemoryHints, layout: &Layout, announces: bool) {
         let value = self.func[inst].args[2];
         let (regs, owner) = (self.registers(value, layout), self.is_owner(layout));
-        let (runs, run) = self.runs(inst, layout, owner, u32::MAX);
+        let widest = if self.plan.split.is_some() { PARCEL as u32 } else { u32::MAX };
+        let (runs, run) = self.runs(inst, layout, owner, widest);
         if announces {
             self.touch_global(inst);
         }
-        for ((address, guard), elements) in runs.into_iter().zip(regs.chunks(run)) {
+        for (number, ((address, guard), elements)) in runs.into_iter().zip(regs.chunks(run)).enumerate() {
+            let is_known = self.has_total(layout, number * run);
+            let guard = self.code.both(guard, is_known);
             self.code.store(global(hints), guard, self.func.ty(value).elem, address, elements);
         }
     }
@@ -109,9 +116,14 @@ impl Lower<'_> {
         let mut olds = Vec::new();
         for (index, (address, guard)) in runs.into_iter().enumerate() {
             let inputs: Vec<Operand> = std::iter::once(address).chain(values.iter().map(|regs| regs[index])).collect();
-            let old = is_used.then(|| self.code.copy(RegClass::of(ty), imm(0)));
-            self.code.emit(guard, simt::Op::Atomic { op, ty, order, scope }, old.as_slice(), &inputs);
-            olds.extend(old.map(Operand::Reg));
+            let atomic = simt::Op::Atomic { space: Space::Global, op, ty, order, scope };
+            if self.code.has(atomic) {
+                let old = is_used.then(|| self.code.copy(RegClass::of(ty), imm(0)));
+                self.code.emit(guard, atomic, old.as_slice(), &inputs);
+                olds.extend(old.map(Operand::Reg));
+            } else {
+                olds.push(self.code.add_by_exchange(ty, (order, scope), guard, [address, inputs[1]]));
+            }
         }
         if is_used {
             self.bind_in(result, olds, &layout, true);

@@ -57,11 +57,17 @@ impl Lower<'_> {
         let (data, body) = (&self.func[inst], self.func[inst].regions[0]);
         let (params, yields) = (&self.func[body].params, &self.func[body].yields);
         let ty = self.func.ty(data.args[0]).elem;
-        let [start, end, step] = [0, 1, 2].map(|position| self.scalar(data.args[position]));
+        let [mut start, end, mut step] = [0, 1, 2].map(|position| self.scalar(data.args[position]));
         self.await_all();
         let staged = self.prepare_operands(inst);
         let carried = self.carried(inst);
         self.carry(&carried, &data.args[3..], &[]);
+        if let Some(split) = self.split_of(inst) {
+            [start, step] = self.own_trips(split, ty, start, step);
+            if self.func.constant(data.args[3]) != Some(0) {
+                carried.iter().for_each(|sum| self.zero_unless_first(&sum.variables));
+            }
+        }
 
         let [rises, falls, is_under, is_over] = [(imm(0), step), (step, imm(0)), (start, end), (end, start)]
             .map(|(a, b)| self.code.test(CompareOp::SLt, ty, a, b));
@@ -94,6 +100,9 @@ impl Lower<'_> {
         self.code.close_if(enters);
         self.bind_carried(&carried, &data.results);
         self.discard_operands(staged);
+        if let Some(split) = self.split_of(inst).filter(|_| !carried.is_empty()) {
+            self.exchange_sums(split);
+        }
     }
 
     pub(super) fn while_loop(&mut self, inst: Inst) {

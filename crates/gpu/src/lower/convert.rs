@@ -50,7 +50,7 @@ impl Lower<'_> {
         }
     }
 
-    /// The same elements under another layout, perhaps of another shape. A large tile goes a window at a time.
+    /// The same elements under another layout, perhaps of another shape.
     pub(super) fn convert(&mut self, elem: Scalar, regs: &[Operand], from: &Layout, to: &Layout) -> Regs {
         let last = |layout: &Layout| layout.shape.len().saturating_sub(1);
         let inners = match (0..from.shape.len())
@@ -59,13 +59,30 @@ impl Lower<'_> {
             Some(inner) if from.shape == to.shape => [inner; 2],
             _ => [last(from), last(to)],
         };
-        let row_bytes = from.shape.get(inners[0]).map_or(1, |&size| size) * elem.bytes();
+        let mut converted = vec![imm(0); to.len()];
+        self.through_scratch(elem, regs, from, inners[0], (&to.shape, inners[1]), &mut |lower, locate| {
+            lower.read_shared(elem, &mut converted, to, inners[1], locate);
+        });
+        converted.into()
+    }
+
+    /// Writes a tile to scratch space, a large one a window at a time, and lets `read` have each window. The reader sees
+    /// a dense tile of the shape and the contiguous axis in `view`.
+    pub(super) fn through_scratch(
+        &mut self,
+        elem: Scalar,
+        regs: &[Operand],
+        from: &Layout,
+        inner: usize,
+        view: (&[u32], usize),
+        read: &mut dyn FnMut(&mut Self, Locate),
+    ) {
+        let row_bytes = from.shape.get(inner).map_or(1, |&size| size) * elem.bytes();
         let bytes = from.shape.iter().product::<u32>() * elem.bytes();
         let window = bytes.next_multiple_of(if bytes > 128 { 128 } else { 16 }).min(self.exchange_bytes());
         let range = self.scratch.allocate(window, 16);
         let base = self.scratch_address(&range);
 
-        let mut converted = vec![imm(0); to.len()];
         for start in (0..bytes).step_by(window as usize) {
             let locate = |strides: &Position, code: &mut Code, at: &[Operand]| {
                 let offset =
@@ -81,14 +98,13 @@ impl Lower<'_> {
                 let offset = code.int(BinaryOp::Xor, Scalar::I32, offset, twist);
                 (code.add(base, offset), code.both(is_due, is_reached))
             };
-            let (write, read) = (strides(&from.shape, inners[0]), strides(&to.shape, inners[1]));
+            let (writer, reader) = (strides(&from.shape, inner), strides(view.0, view.1));
             self.touch_scratch(&range, true);
-            self.write_shared(elem, regs, from, inners[0], &|code, at| locate(&write, code, at));
+            self.write_shared(elem, regs, from, inner, &|code, at| locate(&writer, code, at));
             self.touch_scratch(&range, false);
-            self.read_shared(elem, &mut converted, to, inners[1], &|code, at| locate(&read, code, at));
+            read(self, &|code, at| locate(&reader, code, at));
         }
         self.scratch.free(&range);
-        converted.into()
     }
 }
 

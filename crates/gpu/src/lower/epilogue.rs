@@ -89,6 +89,16 @@ impl Lower<'_> {
         if self.must_land(inst) {
             self.code.emit(leads, simt::Op::BulkWait { pending: 0, reads_only: false }, &[], &[]);
         }
+        let mut is_valid = placement.is_valid;
+        if let Some(factors) = store.factors {
+            let holds = self
+                .registers(factors.data, &store.mma.layout)
+                .iter()
+                .fold(is_valid, |all, &one| self.code.both(all, one));
+            let all = self.code.variable(RegClass::Pred);
+            self.code.emit(TRUE, simt::Op::BarrierVote, &[all], &[meeting[0], meeting[1], holds]);
+            is_valid = Operand::Reg(all);
+        }
         self.touch_global(inst);
         self.code.open();
         for round in self.rounds(store) {
@@ -99,12 +109,13 @@ impl Lower<'_> {
             self.copy_round(store, round, &placement, leads);
         }
         let by_tma = self.code.close();
-        let by_threads = (placement.is_valid != TRUE).then(|| {
+        let by_threads = (is_valid != TRUE).then(|| {
             self.code.open();
+            store.factors.iter().for_each(|factors| self.compute(factors.inst));
             self.store_in(inst, MemoryHints::default(), &store.mma.layout, false);
             self.code.close()
         });
-        self.code.branch(placement.is_valid, by_tma, by_threads);
+        self.code.branch(is_valid, by_tma, by_threads);
     }
 
     fn write_round(&mut self, store: &TmaStore, round: Range<u32>, regs: &[Operand]) {

@@ -13,6 +13,7 @@ use super::{Context, Lower, Role, barrier};
 use crate::code::{Code, FALSE, TRUE, imm};
 
 use crate::options::Feature;
+use crate::plan::Plan;
 use crate::plan::alias::roots_may_alias;
 use crate::plan::channels::RingLoad;
 use crate::plan::mma::GROUP_THREADS;
@@ -33,7 +34,7 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
     let (func, team) = (structure.func, plan.team);
     let threads = team.threads() + if plan.is_specialised() { GROUP_THREADS } else { 0 };
     let slots = chip.multiprocessors * memory.resident_blocks;
-    let (mut code, mut scratch, kept_in_flight) = (Code::new(), Scratch::default(), Cell::new(false));
+    let (mut code, mut scratch, kept_in_flight) = (Code::new(chip.architecture), Scratch::default(), Cell::new(false));
 
     let thread = code.pure(simt::Op::Special(Special::ThreadId), &[], RegClass::B32);
     code.within(thread, u64::from(threads.next_power_of_two()) - 1);
@@ -50,17 +51,17 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
         let budget = register_budget(plan.groups(), memory.resident_blocks, gathers);
         let is_consumer = code.is_below(warp, team.warps);
         code.open();
-        budget.iter().for_each(|&[consumer, _]| code.effect(simt::Op::GrowRegisters(consumer), &[]));
+        budget.iter().for_each(|&[consumer, _]| code.order(simt::Op::GrowRegisters(consumer)));
         run(&mut code, Role::Consumer, &|lower| lower.consume(slots));
         let consumer = code.close();
         code.open();
-        budget.iter().for_each(|&[_, producer]| code.effect(simt::Op::ShrinkRegisters(producer), &[]));
+        budget.iter().for_each(|&[_, producer]| code.order(simt::Op::ShrinkRegisters(producer)));
         let works = if gathers { TRUE } else { code.equals(warp, team.warps) };
         code.open();
         run(&mut code, Role::Producer, &|lower| {
             lower.warp = if gathers { lower.warp } else { imm(0) };
             let is_first_warp = lower.code.equals(lower.warp, 0);
-            lower.is_early = (!plan.is_clustered).then(|| lower.code.copy(RegClass::Pred, is_first_warp));
+            lower.is_early = (plan.cluster() == 1).then(|| lower.code.copy(RegClass::Pred, is_first_warp));
             lower.programs(slots);
             lower.await_set_up();
         });
@@ -78,8 +79,8 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
         }
         let producer = code.close();
         code.branch(is_consumer, consumer, Some(producer));
-        if plan.is_clustered {
-            // No block may leave while the other can still reach its shared memory.
+        if plan.cluster() > 1 {
+            // No block may leave while another can still reach its shared memory.
             code.effect(simt::Op::ClusterSync, &[]);
         }
     } else {
@@ -100,6 +101,7 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
     let maps = plan.maps.iter().map(|_| ParamKind::TensorMap);
     let kernel = Kernel {
         name: func.name.clone(),
+        architecture: chip.architecture,
         params: own.chain(maps).chain(plan.persistence.iter().flat_map(|_| [ParamKind::B32; 3])).collect(),
         threads,
         cluster: plan.cluster(),
@@ -108,6 +110,7 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
         fuse_multiply_add: options.fuse_multiply_add,
         registers: finished.registers,
         files: func.files.clone(),
+        texts: finished.texts,
         body: finished.body,
     };
     let (scratch_bytes, keeps_in_flight) = (scratch.high_water, kept_in_flight.get());
@@ -139,6 +142,7 @@ impl<'a> Lower<'a> {
             Op::Store(_) if role == Role::Storer => is_delegated(inst),
             Op::AwaitPriorGrid => true,
             Op::Store(_) | Op::Atomic { .. } | Op::StartNextGrid => role == Role::Consumer,
+            Op::Print { .. } | Op::Assert { .. } | Op::Assembly { pure: false, .. } => role == Role::Consumer,
             _ => false,
         };
         let roots = structure.insts.iter().copied().filter(is_root);
@@ -154,8 +158,8 @@ impl<'a> Lower<'a> {
             staging_parity: code.copy(RegClass::B32, imm(u32::from(role == Role::Consumer))),
             thread: code.remainder(thread, threads),
             warp: code.remainder(warp, threads / plan.team.lanes),
-            program_id: [0, 1, 2].map(|axis| special(code, Special::BlockId(axis))),
-            num_programs: [0, 1, 2].map(|axis| special(code, Special::GridSize(axis))),
+            program_id: in_programs(code, plan, Special::BlockId),
+            num_programs: in_programs(code, plan, Special::GridSize),
             func,
             structure,
             plan,
@@ -191,7 +195,7 @@ impl<'a> Lower<'a> {
                 self.code.emit(elected, simt::Op::PrefetchTensorMap, &[], &[map]);
             }
             let (memory, team) = (self.memory, self.plan.team);
-            let blocks = self.plan.cluster();
+            let blocks = 1 + u32::from(self.plan.multicasts);
             let slots = memory.rings.iter().flat_map(|ring| {
                 (0..2 * ring.stages)
                     .map(move |n| (ring.barriers + 8 * n, blocks * if n < ring.stages { 1 } else { team.warps }))
@@ -199,16 +203,18 @@ impl<'a> Lower<'a> {
             let areas = (0..2 * self.plan.groups()).filter(|_| self.plan.has_storers);
             let areas =
                 areas.map(|n| (memory.staging_barriers + 8 * n, [GROUP_THREADS / team.lanes, 1][n as usize % 2]));
-            for (offset, arrivals) in slots.chain(areas).collect::<Vec<_>>() {
+            let inbox = (self.plan.split.iter())
+                .flat_map(|split| [(memory.inbox_barriers, 1), (memory.inbox_barriers + 8, split.blocks * team.warps)]);
+            for (offset, arrivals) in slots.chain(areas).chain(inbox).collect::<Vec<_>>() {
                 let address = self.shared(offset);
                 self.code.emit(elected, simt::Op::MbarrierInit, &[], &[address, imm(arrivals)]);
             }
-            self.code.effect(simt::Op::FenceMbarrierInit, &[]);
-            if !self.plan.is_clustered {
+            self.code.order(simt::Op::FenceMbarrierInit);
+            if self.plan.cluster() == 1 {
                 self.code.effect(simt::Op::BarrierArrive, &[imm(barrier::READY), imm(2 * team.lanes)]);
             }
             self.code.close_if(is_first_warp);
-            if self.plan.is_clustered {
+            if self.plan.cluster() > 1 {
                 self.code.effect(simt::Op::ClusterSync, &[]);
             } else {
                 // The producer goes ahead and works out its first coordinates meanwhile.
@@ -219,8 +225,8 @@ impl<'a> Lower<'a> {
         }
         let does_it_itself = self.structure.insts.iter().any(|&inst| self.func[inst].op == Op::AwaitPriorGrid);
         if options.dependent_launch && !does_it_itself {
-            self.code.effect(simt::Op::AwaitPriorGrid, &[]);
-            self.code.effect(simt::Op::StartNextGrid, &[]);
+            self.code.order(simt::Op::AwaitPriorGrid);
+            self.code.order(simt::Op::StartNextGrid);
         }
     }
 
@@ -280,7 +286,11 @@ impl<'a> Lower<'a> {
     }
 }
 
-fn special(code: &mut Code, which: Special) -> Operand {
-    let value = code.pure(simt::Op::Special(which), &[], RegClass::B32);
-    code.within(value, i32::MAX as u64)
+/// A block's place or the grid's size, where blocks that split a program count as one.
+fn in_programs(code: &mut Code, plan: &Plan, which: fn(u8) -> Special) -> [Operand; 3] {
+    [0, 1, 2].map(|axis| {
+        let blocks = code.pure(simt::Op::Special(which(axis)), &[], RegClass::B32);
+        code.within(blocks, i32::MAX as u64);
+        code.quotient(blocks, if axis == 0 { plan.blocks_each() } else { 1 })
+    })
 }

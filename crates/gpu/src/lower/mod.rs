@@ -3,16 +3,22 @@
 //! A specialised kernel is lowered once for each role, and each time only the slice that the role needs.
 
 mod access;
+mod assembly;
 mod control;
 mod convert;
+mod debug;
 mod dot;
 mod epilogue;
+mod gather;
 mod kernel;
+mod mma_sync;
+mod operands;
 mod persistent;
 mod producer;
 mod reduce;
 mod rings;
 mod scratch;
+mod split;
 mod tma;
 mod values;
 mod wgmma;
@@ -27,9 +33,10 @@ use smalti_ir::{Block, Func, Inst, Op, Value};
 use smalti_simt::{self as simt, Operand, Reg, RegClass, SourceLine};
 
 pub use self::kernel::{Lowered, lower};
+use self::operands::Resident;
 use self::rings::{Cursor, Slot};
 use self::scratch::Scratch;
-use self::wgmma::{Flight, Resident};
+use self::wgmma::Flight;
 use crate::code::Code;
 use crate::layout::Layout;
 use crate::plan::Plan;
@@ -101,6 +108,7 @@ struct Lower<'a> {
     in_ring: FxHashMap<Value, (usize, Operand)>,
     staged: FxHashMap<(Inst, usize), Resident>,
     cursors: Vec<Cursor>,
+    /// Of the staging area, or of the inbox. No kernel has both.
     staging_parity: Reg,
     /// Whether the producer has yet to hear that the mbarriers are set up.
     is_early: Option<Reg>,
@@ -160,9 +168,18 @@ impl Lower<'_> {
             Op::Dot(_) => self.plain_dot(inst),
             Op::Reduce { axis } => self.reduce(inst, axis.into()),
             Op::Scan { axis, reverse } => self.scan(inst, axis.into(), reverse),
+            Op::Gather { axis } => self.gather_along(inst, axis.into()),
+            Op::Histogram => self.histogram(inst),
+            Op::Assembly { ref text, ref constraints, pure, pack } => {
+                self.assembly(inst, text, constraints, pure, pack)
+            }
+            Op::Print { ref prefix, hex, signed } => self.print(inst, prefix, hex, signed),
+            Op::Assert { ref message } => self.assert(inst, message),
             Op::Barrier => {}
-            Op::AwaitPriorGrid => self.code.effect(simt::Op::AwaitPriorGrid, &[]),
-            Op::StartNextGrid => self.code.effect(simt::Op::StartNextGrid, &[]),
+            // Only the tiles that TMA cannot store need their whole mask.
+            _ if self.plan.stores.values().any(|store| store.factors.is_some_and(|factors| factors.inst == inst)) => {}
+            Op::AwaitPriorGrid => self.code.order(simt::Op::AwaitPriorGrid),
+            Op::StartNextGrid => self.code.order(simt::Op::StartNextGrid),
             _ => self.compute(inst),
         }
     }
@@ -201,6 +218,14 @@ impl Lower<'_> {
     }
 
     fn elected(&mut self) -> Operand {
-        self.code.pure(simt::Op::Elect, &[], RegClass::Pred)
+        if self.code.has(simt::Op::Elect) {
+            return self.code.pure(simt::Op::Elect, &[], RegClass::Pred);
+        }
+        self.is_first_lane()
+    }
+
+    fn is_first_lane(&mut self) -> Operand {
+        let lane = self.code.remainder(self.thread, self.plan.team.lanes);
+        self.code.equals(lane, 0)
     }
 }

@@ -1,7 +1,7 @@
 //! The producer's side of the rings: one thread starts TMA copies, and the whole warpgroup gathers what TMA cannot.
 
 use smalti_ir::{BinaryOp, Inst, Scalar};
-use smalti_simt::{self as simt, Operand, RegClass, Space, Special};
+use smalti_simt::{self as simt, Operand, RegClass, Space};
 
 use super::rings::Slot;
 use super::tma::Placement;
@@ -58,7 +58,7 @@ impl Lower<'_> {
             self.code.emit(leads, simt::Op::CopyAsyncArrive, &[], &[slot.full]);
         }
 
-        if self.plan.is_clustered {
+        if self.plan.multicasts {
             // Even a slot that they do not share waits for both producers, or one block could lap the other's mbarriers.
             let rank = self.cluster_rank();
             let partner = self.code.int(BinaryOp::Xor, Scalar::I32, rank, imm(1));
@@ -69,7 +69,11 @@ impl Lower<'_> {
             let size = self.code.select(RegClass::B32, by_tma(placement), imm(size), imm(0));
             self.code.add(sum, size)
         });
-        self.code.emit(leads, simt::Op::MbarrierArriveExpect, &[], &[slot.full, bytes]);
+        if bytes == imm(0) {
+            self.code.emit(leads, simt::Op::MbarrierArrive, &[], &[slot.full]);
+        } else {
+            self.code.emit(leads, simt::Op::MbarrierArriveExpect, &[], &[slot.full, bytes]);
+        }
         for (n, placement) in placements.iter().enumerate().filter_map(|(n, placement)| Some((n, placement.as_ref()?)))
         {
             let guard = self.code.both(leads, placement.is_valid);
@@ -81,14 +85,14 @@ impl Lower<'_> {
     fn copy_boxes(&mut self, load: &RingLoad, placement: &Placement, guard: Operand, slot: &Slot, position: usize) {
         let panels = &load.panels;
         let is_shared = match &load.transfer {
-            Some(transfer) if self.plan.is_clustered && load.box_rows * 2 == panels.rows => {
+            Some(transfer) if self.plan.multicasts && load.box_rows * 2 == panels.rows => {
                 self.partner_agrees(transfer, placement)
             }
             _ => FALSE,
         };
         let is_own = self.code.not(is_shared);
         let (alone, together) = (self.code.both(guard, is_own), self.code.both(guard, is_shared));
-        let rank = self.cluster_rank();
+        let rank = if is_shared == FALSE { imm(0) } else { self.cluster_rank() };
         let half = self.code.scale_add(rank, load.box_rows, imm(0));
         for column in (0..panels.columns).step_by(panels.panel_columns as usize).map(imm) {
             let rows = (0..panels.rows).step_by(load.box_rows as usize).map(|row| (imm(row), None));
@@ -101,11 +105,6 @@ impl Lower<'_> {
                 }
             }
         }
-    }
-
-    fn cluster_rank(&mut self) -> Operand {
-        let rank = self.code.pure(simt::Op::Special(Special::ClusterRank), &[], RegClass::B32);
-        self.code.within(rank, 1)
     }
 
     fn copy_async(&mut self, load: &RingLoad, guard: Operand, shared: Operand, at: &Coords) {

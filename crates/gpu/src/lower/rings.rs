@@ -73,7 +73,7 @@ impl Lower<'_> {
             let slot = self.advance(channel);
             self.code.effect(simt::Op::MbarrierWait, &[slot.full, slot.parity]);
             if loads.iter().any(|load| load.may_gather() && load.to_tensor_cores) {
-                self.code.effect(simt::Op::FenceAsyncProxy, &[]);
+                self.code.order(simt::Op::FenceAsyncProxy);
             }
             self.slots[channel] = Some(slot);
         }
@@ -112,19 +112,20 @@ impl Lower<'_> {
 
     /// Both producers of a cluster may write a slot, so both hear that it is free.
     pub(super) fn release(&mut self, empty: Operand, guard: Operand) {
-        if !self.plan.is_clustered {
-            return self.arrive(empty, guard);
-        }
+        if self.plan.multicasts { self.arrive_everywhere(empty, guard) } else { self.arrive(empty, guard) }
+    }
+
+    /// The warp arrives in each block of the cluster.
+    pub(super) fn arrive_everywhere(&mut self, mbarrier: Operand, guard: Operand) {
         let lane = self.code.remainder(self.thread, self.plan.team.lanes);
-        let is_rank = self.code.is_below(lane, 2);
+        let is_rank = self.code.is_below(lane, self.plan.cluster());
         let guard = self.code.both(is_rank, guard);
-        self.code.emit(guard, simt::Op::MbarrierArriveRemote, &[], &[empty, lane]);
+        self.code.emit(guard, simt::Op::MbarrierArriveRemote, &[], &[mbarrier, lane]);
     }
 
     /// One lane arrives for its warp.
     pub(super) fn arrive(&mut self, mbarrier: Operand, guard: Operand) {
-        let lane = self.code.remainder(self.thread, self.plan.team.lanes);
-        let is_first = self.code.equals(lane, 0);
+        let is_first = self.is_first_lane();
         let guard = self.code.both(is_first, guard);
         self.code.emit(guard, simt::Op::MbarrierArrive, &[], &[mbarrier]);
     }

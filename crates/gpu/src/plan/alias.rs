@@ -34,6 +34,12 @@ pub fn accesses(structure: &Structure) -> Vec<Access> {
             Op::Atomic { order, .. } => {
                 (true, order != MemoryOrder::Relaxed || !structure.uses(data.results[0]).is_empty())
             }
+            Op::Assembly { pure: false, .. }
+                if data.args.iter().any(|&arg| structure.func.ty(arg).elem.bits() == 64) =>
+            {
+                // It may be given an address.
+                return Some(Access { inst, root: None, writes: true });
+            }
             _ => return None,
         };
         Some(Access { inst, root: root(structure, data.args[0]).filter(|_| !synchronises), writes })

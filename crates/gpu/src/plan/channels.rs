@@ -177,7 +177,10 @@ impl Planner<'_, '_> {
                 panels.pitch = panels.pitch.max(self.dots[&dot].padded_rows());
             }
             if !self.reads_directly(dot, side, &panels) {
-                self.remark(inst, "rearranged through registers: WGMMA cannot read it as it lies in memory".into());
+                self.remark(
+                    inst,
+                    "rearranged through registers: the tensor cores cannot read it as it lies in memory".into(),
+                );
             }
         }
         // The blocks of a cluster fetch half of a tile each.
@@ -189,14 +192,16 @@ impl Planner<'_, '_> {
             Some(rows) => self.transfer(inst, &panels, rows, false),
             None => Err("the tile has too many rows".into()),
         };
-        let transfer = transfer.map_err(|why| self.remark(inst, format!("no TMA: {why}"))).ok();
+        if let (Err(why), true) = (&transfer, self.options.allows(Feature::Hopper)) {
+            self.remark(inst, format!("no TMA: {why}"));
+        }
         let to_registers = self.is_read_by_threads(value, value, &panels);
         let to_tensor_cores = readers.iter().any(|&(dot, side)| self.reads_directly(dot, side, &panels));
         let box_rows = box_rows.unwrap_or(1);
         Ok(RingLoad {
             inst,
             panels,
-            transfer,
+            transfer: transfer.ok(),
             box_rows,
             gather_width: width(self, inner),
             to_tensor_cores,
@@ -229,7 +234,9 @@ impl Planner<'_, '_> {
         for value in slice.values.iter().chain(func[access].results.iter().copied()) {
             let is_alone = match func.def(value) {
                 _ if !func.ty(value).is_scalar() => structure.is_addressable(value),
-                Def::Result(inst, _) => !matches!(func[inst].op, Op::Reduce { .. } | Op::Atomic { .. }),
+                Def::Result(inst, _) => {
+                    !matches!(func[inst].op, Op::Reduce { .. } | Op::Atomic { .. } | Op::Assembly { .. })
+                }
                 Def::Param(..) => true,
             };
             if !is_alone {

@@ -8,7 +8,7 @@ use super::tma::Transfer;
 use super::{Planner, alias};
 use crate::options::Feature;
 use crate::panels::Panels;
-use crate::structure::Use;
+use crate::structure::{MaskFactors, Use};
 
 #[derive(Clone, Debug)]
 pub struct TmaStore {
@@ -17,9 +17,15 @@ pub struct TmaStore {
     /// One chunk of the staging area: a slab's rows of one panel.
     pub chunk: Panels,
     pub transfer: Transfer,
+    /// With these, a warpgroup's part goes by TMA only if the factor in registers is true all over it.
+    pub factors: Option<MaskFactors>,
 }
 
 impl TmaStore {
+    pub fn is_certain(&self) -> bool {
+        self.transfer.is_certain() && self.factors.is_none()
+    }
+
     /// Of one warpgroup.
     pub fn chunks(&self) -> u32 {
         self.mma.slabs * self.mma.columns / self.chunk.columns
@@ -34,14 +40,17 @@ impl Planner<'_, '_> {
         let layout = layouts.of(data.args[2])?;
         let mma =
             self.structure.insts.iter().filter_map(|inst| self.dots.get(inst)).find(|mma| mma.layout == *layout)?;
-        self.stage_store(store, mma.clone()).map_err(|why| self.remark(store, format!("no TMA store: {why}"))).ok()
+        self.stage_store(store, mma.clone(), layouts)
+            .map_err(|why| self.remark(store, format!("no TMA store: {why}")))
+            .ok()
     }
 
-    fn stage_store(&mut self, store: Inst, mma: Mma) -> Result<TmaStore, String> {
+    fn stage_store(&mut self, store: Inst, mma: Mma, layouts: &Layouts) -> Result<TmaStore, String> {
         let (func, structure) = (self.func, self.structure);
         let args = &func[store].args;
         self.view(store)?;
-        if !args[..2].iter().all(|&arg| structure.is_formula(arg)) {
+        let factors = structure.mask_factors(store).filter(|_| layouts.of(args[1]) == Some(&mma.layout));
+        if !structure.is_formula(args[0]) || !structure.is_formula(args[1]) && factors.is_none() {
             return Err("its address or mask depends on a tile in registers".into());
         }
         let elem = func.ty(args[2]).elem;
@@ -57,7 +66,7 @@ impl Planner<'_, '_> {
             }
         }
         let transfer = self.transfer(store, &chunk, SLAB_ROWS, mma.padded_rows() > mma.shape.m)?;
-        Ok(TmaStore { transfer, mma, chunk })
+        Ok(TmaStore { transfer, mma, chunk, factors })
     }
 
     /// For a tall dot that starts from zero and is folded into a carried tile, the instructions that fold it.

@@ -41,6 +41,7 @@ pub fn persistence(structure: &Structure) -> Result<Variation, &'static str> {
             Op::Atomic { .. } if !structure.uses(data.results[0]).is_empty() => {
                 return Err("an atomic's result may make a program wait for another");
             }
+            Op::Assembly { pure: false, .. } => return Err("inline assembly may wait for another program"),
             Op::While => return Err("a `while` loop may wait for another program"),
             Op::For | Op::If => {
                 let control = of(if data.op == Op::For { 3 } else { 1 });

@@ -91,11 +91,21 @@ impl Spreader<'_> {
         }
     }
 
+    fn spread_around_gather(&mut self, inst: Inst, layout: &Layout) {
+        let func = self.structure.func;
+        for &value in func[inst].results.iter().chain(&func[inst].args) {
+            if let Some(layout) = layout.resized(&func.ty(value).shape, 4) {
+                self.offer(value, layout);
+            }
+        }
+    }
+
     fn spread_to_operands(&mut self, inst: Inst, layout: &Layout) {
         let func = self.structure.func;
         let data = &func[inst];
         match &data.op {
-            Op::Reduce { .. } => {}
+            Op::Reduce { .. } | Op::Histogram => {}
+            Op::Gather { .. } => self.spread_around_gather(inst, layout),
             Op::Dot(_) => self.offer(data.args[2], layout.clone()),
             op if op.is_rearrangement() => {
                 if let Some(source) = layout.before(op, &func.ty(data.args[0]).shape) {
@@ -111,6 +121,8 @@ impl Spreader<'_> {
         let data = &func[inst];
         match &data.op {
             Op::Dot(_) => {}
+            Op::Histogram => self.offer_all(data.args.iter().copied(), layout),
+            Op::Gather { .. } => self.spread_around_gather(inst, layout),
             Op::Reduce { axis } => {
                 self.offer_all(data.args.iter().copied(), layout);
                 self.offer_all(data.results.iter().copied(), &layout.without_axis((*axis).into()));

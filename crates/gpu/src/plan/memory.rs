@@ -12,6 +12,8 @@ pub struct Demand<'a> {
     pub groups: u32,
     /// The chunks of one warpgroup's largest TMA store.
     pub store_chunks: u32,
+    /// For the partial sums that the blocks of a cluster send one another.
+    pub inbox_bytes: u32,
     pub scratch_bytes: u32,
     pub hinted_stages: u32,
     /// Whether two blocks may share a multiprocessor, as far as registers and the grid go.
@@ -37,6 +39,9 @@ pub struct Memory {
     pub staging_chunks: u32,
     /// For each warpgroup, the mbarriers that say that its staging area is filled and that it is empty.
     pub staging_barriers: u32,
+    pub inbox: u32,
+    /// The same two for the inbox.
+    pub inbox_barriers: u32,
     end: u32,
 }
 
@@ -100,7 +105,9 @@ fn place(demand: &Demand, resident_blocks: u32, staging_chunks: u32, stages: &[u
             }
         }
     }
+    let inbox = take(demand.inbox_bytes);
     rings.iter_mut().for_each(|place| place.barriers = take(16 * place.stages));
     let staging_barriers = take(if staging_chunks > 0 { 16 * demand.groups } else { 0 });
-    Memory { resident_blocks, rings, staging, staging_chunks, staging_barriers, end }
+    let inbox_barriers = take(demand.inbox_bytes.min(16));
+    Memory { resident_blocks, rings, staging, staging_chunks, staging_barriers, inbox, inbox_barriers, end }
 }

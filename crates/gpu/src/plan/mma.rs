@@ -1,8 +1,10 @@
-//! Which dots run on WGMMA, and how the warpgroups share each.
+//! Which dots run on the tensor cores, and how the warpgroups share each.
 
 use smalti_ir::{DotPrecision, Func, Inst, Op, Scalar, Value};
 
+use crate::Options;
 use crate::layout::{Digit, Layout, digits};
+use crate::options::Feature;
 use crate::panels::Panels;
 
 pub const GROUP_THREADS: u32 = 128;
@@ -30,7 +32,7 @@ pub fn tensor_core_shape(func: &Func, dot: Inst) -> Result<DotShape, String> {
         return Err("the dot has a batch axis".into());
     };
     let columns = match (a.elem, &func[dot].op) {
-        (Scalar::F64, _) => return Err("WGMMA has no float64".into()),
+        (Scalar::F64, _) => return Err("they are not used for float64".into()),
         (Scalar::F32, Op::Dot(DotPrecision::Ieee)) => return Err("the precision is \"ieee\"".into()),
         (_, _) if n > 256 => SPLIT_COLUMNS,
         (Scalar::I8, _) => 16,
@@ -44,9 +46,8 @@ pub fn tensor_core_shape(func: &Func, dot: Inst) -> Result<DotShape, String> {
     }
 }
 
-/// How many warpgroups compute, for a kernel with these dots. Two keep the tensor cores busy in turns.
-pub fn warpgroups(func: &Func, dots: &[(Inst, DotShape)]) -> u32 {
-    let slabs = dots.iter().map(|(_, dot)| dot.m.div_ceil(SLAB_ROWS)).max().unwrap_or(1);
+/// The registers in which a thread holds its part of one slab of these dots' results.
+pub fn accumulators(func: &Func, dots: &[(Inst, DotShape)]) -> u32 {
     // What a loop carries is all alive at once.
     let columns = |&value: &Value| match func.ty(value) {
         ty if ty.rank() == 2 && ty.elem.bytes() == 4 => ty.shape[1],
@@ -54,10 +55,15 @@ pub fn warpgroups(func: &Func, dots: &[(Inst, DotShape)]) -> u32 {
     };
     let loops = func.insts_within(func.body).into_iter().filter(|&inst| func[inst].op == Op::For);
     let carried = loops.map(|inst| func[inst].results.iter().map(columns).sum());
-    let accumulators = carried.chain(dots.iter().map(|(_, dot)| dot.n)).max().unwrap_or(0) / 2;
-    match slabs {
+    carried.chain(dots.iter().map(|(_, dot)| dot.n)).max().unwrap_or(0) / 2
+}
+
+/// How many warpgroups compute, for a kernel with these dots. Two keep the tensor cores busy in turns.
+pub fn warpgroups(func: &Func, dots: &[(Inst, DotShape)], options: &Options) -> u32 {
+    let accumulators = accumulators(func, dots);
+    match dots.iter().map(|(_, dot)| dot.m.div_ceil(SLAB_ROWS)).max().unwrap_or(1) {
         1 if accumulators <= MOST_ACCUMULATORS => 1,
-        3 if accumulators <= 128 => 3,
+        3 if accumulators <= if options.allows(Feature::Hopper) { 128 } else { 64 } => 3,
         _ => 2,
     }
 }
@@ -78,9 +84,10 @@ pub struct Mma {
 }
 
 impl Mma {
-    pub fn new(shape: DotShape, groups: u32) -> Self {
+    pub fn new(shape: DotShape, groups: u32, splits_columns: bool) -> Self {
         let all_slabs = shape.m.div_ceil(SLAB_ROWS);
-        let row_groups = if all_slabs > 1 { groups } else { 1 };
+        let by_columns = splits_columns && shape.n.is_multiple_of(groups * SPLIT_COLUMNS);
+        let row_groups = if all_slabs > 1 && !by_columns { groups } else { 1 };
         let spare = groups / row_groups;
         let column_groups = if shape.n.is_multiple_of(spare * SPLIT_COLUMNS) { spare } else { 1 };
         let (slabs, columns) = (all_slabs.div_ceil(row_groups), shape.n / column_groups);

@@ -8,6 +8,7 @@ pub mod grid;
 mod layouts;
 pub mod memory;
 pub mod mma;
+pub mod split;
 pub mod tma;
 
 use rustc_hash::FxHashMap;
@@ -23,6 +24,7 @@ use self::grid::Variation;
 use self::layouts::Layouts;
 use self::memory::Demand;
 use self::mma::{DotShape, GROUP_THREADS, Mma};
+use self::split::Split;
 use crate::launch::{MapRecipe, Persistence};
 use crate::layout::{Layout, Team};
 use crate::options::Feature;
@@ -49,11 +51,13 @@ pub struct Plan {
     pub passes: FxHashMap<Inst, Vec<Inst>>,
     pub persistence: Option<Persistence>,
     /// Blocks run in pairs, in step.
-    pub is_clustered: bool,
+    pub multicasts: bool,
+    pub split: Option<Split>,
     pub maps: Vec<MapRecipe>,
     pub remarks: Vec<Remark>,
     pub keeps_in_flight: bool,
     may_pair: bool,
+    inbox_bytes: u32,
 }
 
 /// What the parts of the planning share.
@@ -90,6 +94,9 @@ impl Plan {
         let shapes = tensor_core_dots(func, options);
         let team = team(structure, chip, options, &shapes);
         let groups = team.threads() / GROUP_THREADS;
+        let is_hopper = options.allows(Feature::Hopper);
+        // A warp that loads its own operands loads the least for a square patch. Chained dots need whole rows.
+        let splits_columns = !is_hopper && shapes.len() == 1;
         let mut planner = Planner {
             func,
             structure,
@@ -98,7 +105,7 @@ impl Plan {
             views: Views::of(func),
             facts: AxisFacts::of(func),
             accesses: alias::accesses(structure),
-            dots: shapes.iter().map(|&(dot, shape)| (dot, Mma::new(shape, groups))).collect(),
+            dots: shapes.iter().map(|&(dot, shape)| (dot, Mma::new(shape, groups, splits_columns))).collect(),
             maps: Vec::new(),
             remarks: Vec::new(),
         };
@@ -110,27 +117,39 @@ impl Plan {
         let specialises = !shapes.is_empty() && options.allows(Feature::WarpSpecialization);
         let (channels, rings) = if specialises { planner.channels() } else { Default::default() };
         let layouts = planner.layouts(team, &channels);
+        let split = shapes.first().filter(|_| options.split > 1).and_then(|&(dot, _)| {
+            let split = if channels.is_empty() { Err("no load is pipelined") } else { planner.split(dot) };
+            split.map_err(|why| planner.remark(dot, format!("K is not split: {why}"))).ok()
+        });
+        let inbox_bytes = split.as_ref().map_or(0, |split| {
+            let layout = layouts.of(func[split.sum].results[0]).expect("a carried tile has a layout");
+            4 * split.share(layout) as u32 * split.blocks * team.threads()
+        });
+        let whole_stores = structure.insts.iter().filter(|_| split.is_none());
         let stores: FxHashMap<Inst, TmaStore> =
-            structure.insts.iter().filter_map(|&inst| Some((inst, planner.tma_store(inst, &layouts)?))).collect();
+            whole_stores.filter_map(|&inst| Some((inst, planner.tma_store(inst, &layouts)?))).collect();
         let has_spare_warps =
             !channels.is_empty() && !channels.iter().flat_map(|channel| &channel.loads).any(RingLoad::needs_warpgroup);
         let mut in_order = structure.insts.iter().filter_map(|inst| stores.get_key_value(inst));
         let has_storers = has_spare_warps
             && !stores.is_empty()
             && options.allows(Feature::Storers)
-            && in_order
-                .all(|(&inst, store)| store.transfer.is_certain() && planner.check_can_be_delegated(inst).is_ok());
+            && in_order.all(|(&inst, store)| store.is_certain() && planner.check_can_be_delegated(inst).is_ok());
         let passes = shapes.iter().filter_map(|&(dot, _)| Some((dot, planner.passes(dot, &layouts)?))).collect();
-        let may_persist = !channels.is_empty() && options.allows(Feature::Persistence);
+        let may_persist = !channels.is_empty() && split.is_none() && options.allows(Feature::Persistence);
         let persistence = may_persist.then(|| planner.persistence(shapes[0].0, lengths)).flatten();
-        let is_clustered = options.cluster > 1
+        let multicasts = options.cluster > 1
+            && split.is_none()
             && !channels.is_empty()
             && (planner.check_cluster(chip, persistence.as_ref(), &channels))
                 .map_err(|why| planner.remark(shapes[0].0, format!("no multicast: {why}")))
                 .is_ok();
         // Two blocks on a multiprocessor stand in for a second warpgroup, unless the grid leaves each a whole one.
-        let few = Guard::Within(programs(), 0..i64::from(chip.multiprocessors) + 1);
-        let may_pair = groups == 1 && !is_clustered && !channels.is_empty() && !planner.oracle.ask(few);
+        let clusters = chip.multiprocessors / split.as_ref().map_or(1, |split| split.blocks);
+        let few = Guard::Within(programs(), 0..i64::from(clusters) + 1);
+        // Only Hopper's producers can give their registers away.
+        let has_registers = is_hopper || mma::accumulators(func, &shapes) <= 64;
+        let may_pair = groups == 1 && has_registers && !multicasts && !channels.is_empty() && !planner.oracle.ask(few);
 
         let keeps_in_flight = options.allows(Feature::InFlight);
         let Planner { facts, accesses, dots, maps, remarks, .. } = planner;
@@ -146,11 +165,13 @@ impl Plan {
             has_storers,
             passes,
             persistence,
-            is_clustered,
+            multicasts,
+            split,
             maps,
             remarks,
             keeps_in_flight,
             may_pair,
+            inbox_bytes,
         }
     }
 
@@ -159,7 +180,12 @@ impl Plan {
     }
 
     pub fn cluster(&self) -> u32 {
-        1 + u32::from(self.is_clustered)
+        if self.multicasts { 2 } else { self.blocks_each() }
+    }
+
+    /// The blocks that run one program.
+    pub fn blocks_each(&self) -> u32 {
+        self.split.as_ref().map_or(1, |split| split.blocks)
     }
 
     pub fn is_specialised(&self) -> bool {
@@ -175,6 +201,7 @@ impl Plan {
             rings: &self.rings,
             groups: self.groups(),
             store_chunks: self.stores.values().map(TmaStore::chunks).max().unwrap_or(0),
+            inbox_bytes: self.inbox_bytes,
             scratch_bytes,
             hinted_stages: options.stages,
             may_pair: self.may_pair,
@@ -196,7 +223,7 @@ fn team(structure: &Structure, chip: &Chip, options: &Options, dots: &[(Inst, Do
         let needed = largest.div_ceil(MOST_ELEMENTS_EACH * chip.lanes as usize) as u32;
         options.warps.max(needed).clamp(1, MOST_WARPS).next_power_of_two()
     } else {
-        mma::warpgroups(func, dots) * GROUP_THREADS / chip.lanes
+        mma::warpgroups(func, dots, options) * GROUP_THREADS / chip.lanes
     };
     Team { lanes: chip.lanes, warps }
 }
@@ -239,7 +266,7 @@ impl Planner<'_, '_> {
         let fragments = dots().filter_map(|(dot, mma)| Some((dot.args[0], mma.fragment_layout()?)));
 
         let mut wishes: Vec<(Value, Layout)> = Vec::new();
-        for access in &self.accesses {
+        for access in self.accesses.iter().filter(|access| !matches!(func[access.inst].op, Op::Assembly { .. })) {
             let data = &func[access.inst];
             let layout = coalesced(func, &self.facts, access.inst, team).0;
             wishes.push((data.results.first().copied().unwrap_or(data.args[2]), layout));

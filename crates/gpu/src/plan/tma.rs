@@ -51,7 +51,8 @@ impl Transfer {
 impl Planner<'_, '_> {
     pub fn view(&self, access: Inst) -> Result<View, String> {
         let args = &self.func[access].args;
-        self.views.view(args[0], args[1]).map_err(|why| match why {
+        let mask = self.structure.mask_factors(access).map_or(args[1], |factors| factors.bounds);
+        self.views.view(args[0], mask).map_err(|why| match why {
             NoView::Address => "the addresses are not evenly spaced".into(),
             NoView::Mask => "the mask is not a set of bounds on the indices".into(),
         })

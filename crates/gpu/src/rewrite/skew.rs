@@ -43,7 +43,7 @@ pub fn skew_loops(func: &mut Func, options: &Options, remarks: &mut Vec<Remark>)
     let (structure, views) = (Structure::of(func), Views::of(func));
     let shapes = tensor_core_dots(func, options);
     let (dots, groups): (Vec<Inst>, u32) =
-        (shapes.iter().map(|&(dot, _)| dot).collect(), mma::warpgroups(func, &shapes));
+        (shapes.iter().map(|&(dot, _)| dot).collect(), mma::warpgroups(func, &shapes, options));
     let loops = structure.insts.iter().copied().filter(|&inst| func[inst].op == Op::For && is_long(func, &views, inst));
     let mut cuts = Vec::new();
     for inst in loops {

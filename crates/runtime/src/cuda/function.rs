@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId, CUtensorMap};
 use smallvec::SmallVec;
-use smalti_simt::{Argument, Swizzle, TensorMap};
+use smalti_simt::{Architecture, Argument, Swizzle, TensorMap};
 
 use super::{Gpu, Stream, call, module};
 use crate::{Error, Result};
@@ -26,6 +26,8 @@ pub struct Function {
 impl Function {
     pub fn load(gpu: &'static Gpu, compiled: &smalti_gpu::Compiled, ptx: &str, dependent_launch: bool) -> Result<Self> {
         let (threads, shared_bytes) = (compiled.kernel.threads, compiled.kernel.shared_bytes);
+        // Only Hopper's code waits for the kernel before it.
+        let dependent_launch = dependent_launch && compiled.kernel.architecture == Architecture::Sm90;
         let symbol = CString::new(smalti_simt::ptx::symbol(&compiled.kernel))
             .map_err(|_| Error::Internal("the kernel's symbol holds a NUL".into()))?;
         gpu.outside_capture(|| {

@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use smalti_gpu::Chip;
+use smalti_simt::Architecture;
 
 pub(crate) use function::Function;
 
@@ -133,17 +134,24 @@ impl Gpu {
 
     /// Whether kernels can be compiled for it.
     pub fn is_supported(&self) -> bool {
-        self.capability == 90
+        self.capability >= 80
     }
 
     pub(crate) fn chip(&self) -> Result<Chip> {
         if !self.is_supported() {
             return Err(Error::Device(format!(
-                "{} is sm_{}, and smalti compiles only for Hopper (sm_90: H100, H200). Arrays on the CPU work anywhere",
+                "{} is sm_{}, and smalti needs sm_80 (Ampere) or later. Arrays on the CPU work anywhere",
                 self.name, self.capability
             )));
         }
-        Ok(Chip::hopper(self.multiprocessors))
+        let architecture = match self.capability {
+            90 => Architecture::Sm90,
+            // The FP8 `mma` needs a driver that reads PTX 8.4.
+            89.. if self.driver_version >= 12040 => Architecture::Sm89,
+            _ => Architecture::Sm80,
+        };
+        let usual = Chip::new(architecture, self.multiprocessors);
+        Ok(Chip { shared_bytes: self.shared_bytes.min(227 << 10), ..usual })
     }
 
     fn context(&self) -> Result<sys::CUcontext> {

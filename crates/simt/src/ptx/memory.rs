@@ -41,7 +41,15 @@ impl Printer<'_> {
         emit!(self, "st{qualifiers}{vector}.{ty} {address}, {}", words.vector());
     }
 
-    pub(super) fn atomic(&mut self, op: AtomicOp, ty: Scalar, order: MemoryOrder, scope: MemoryScope, inst: &Inst) {
+    pub(super) fn atomic(
+        &mut self,
+        space: Space,
+        op: AtomicOp,
+        ty: Scalar,
+        order: MemoryOrder,
+        scope: MemoryScope,
+        inst: &Inst,
+    ) {
         let (class, bits) = (RegClass::of(ty), ty.bits());
         let has_reduction = matches!(order, MemoryOrder::Relaxed | MemoryOrder::Release)
             && !matches!(op, AtomicOp::Exchange | AtomicOp::CompareExchange);
@@ -69,19 +77,29 @@ impl Printer<'_> {
             MemoryScope::Device => "gpu",
             MemoryScope::System => "sys",
         };
-        let (address, values) = (self.global_address(inst.inputs[0], 0), self.values(&inst.inputs[1..], ty));
+        let (space, address) = match space {
+            Space::Global => ("global", self.global_address(inst.inputs[0], 0)),
+            Space::Shared => ("shared", self.shared_address(inst.inputs[0], 0)),
+        };
+        let values = self.values(&inst.inputs[1..], ty);
         let old = match inst.outputs.first() {
             Some(&old) => self.names.of(old),
-            None if has_reduction => return emit!(self, "red.{order}.{scope}.global.{name}.{ty} {address}, {values}"),
+            None if has_reduction => return emit!(self, "red.{order}.{scope}.{space}.{name}.{ty} {address}, {values}"),
             None => self.names.fresh(class),
         };
-        emit!(self, "atom.{order}.{scope}.global.{name}.{ty} {old}, {address}, {values}");
+        emit!(self, "atom.{order}.{scope}.{space}.{name}.{ty} {old}, {address}, {values}");
     }
 
     pub(super) fn store_matrix(&mut self, offset: i32, inst: &Inst) {
         let address = self.shared_address(inst.inputs[0], offset);
         let (words, count) = (self.registers(&inst.inputs[1..], RegClass::B32), inst.inputs.len() - 1);
         emit!(self, "stmatrix.sync.aligned.m8n8.x{count}.shared.b16 {address}, {{{words}}}");
+    }
+
+    pub(super) fn load_matrix(&mut self, offset: i32, transposes: bool, inst: &Inst) {
+        let (address, words) = (self.shared_address(inst.inputs[0], offset), self.outputs(inst));
+        let (count, transposition) = (inst.outputs.len(), if transposes { ".trans" } else { "" });
+        emit!(self, "ldmatrix.sync.aligned.m8n8.x{count}{transposition}.shared.b16 {{{words}}}, {address}");
     }
 
     pub(super) fn copy_async(&mut self, bytes: u32, inst: &Inst) {

@@ -1,4 +1,4 @@
-//! Spells a kernel as PTX for sm_90a.
+//! Spells a kernel as PTX.
 
 /// Writes one instruction, under the current guard.
 macro_rules! emit {
@@ -8,20 +8,24 @@ macro_rules! emit {
 }
 
 mod arithmetic;
-mod hopper;
+mod asynchronous;
+mod calls;
 mod memory;
+mod mma;
 mod operand;
 
 use std::fmt::{self, Write};
 
-use crate::{Inst, Kernel, Op, ParamKind, RegClass, Special, Stmt};
+use crate::{Architecture, Inst, Kernel, Op, ParamKind, RegClass, Special, Stmt};
+use calls::Declarations;
 use operand::{Names, Register, Type};
 
 /// The PTX module of a kernel that passes [`verify`](crate::verify). Its one entry is named [`symbol`].
 pub fn print(kernel: &Kernel) -> String {
-    let mut printer = Printer { kernel, text: String::new(), names: Names::new(kernel), guard: None, labels: 0 };
+    let (names, declarations) = (Names::new(kernel), Declarations::default());
+    let mut printer = Printer { kernel, text: String::new(), names, declarations, guard: None, labels: 0 };
     printer.body(&kernel.body);
-    let header = fmt::from_fn(|f| write_header(f, kernel, &printer.names));
+    let header = fmt::from_fn(|f| write_header(f, &printer));
     [&header.to_string(), &printer.text, "ret;\n}\n"].concat()
 }
 
@@ -36,10 +40,18 @@ pub fn symbol(kernel: &Kernel) -> String {
     if starts_well && !RESERVED.contains(&name.as_str()) { name } else { format!("kernel_{name}") }
 }
 
-fn write_header(f: &mut fmt::Formatter, kernel: &Kernel, names: &Names) -> fmt::Result {
-    // 8.0 is the first version with sm_90a, and has all that the thread IR needs.
-    f.write_str(".version 8.0\n.target sm_90a\n.address_size 64\n.extern .shared .align 1024 .b8 $shared[];\n")?;
-    write!(f, ".visible .entry {}(", symbol(kernel))?;
+fn write_header(f: &mut fmt::Formatter, printer: &Printer) -> fmt::Result {
+    let Printer { kernel, names, declarations, .. } = printer;
+    // The oldest versions that will do, so that old drivers will: `st.async` came in 8.1, and the FP8 `mma` in 8.4.
+    let (version, target) = match kernel.architecture {
+        Architecture::Sm80 => ("8.0", "sm_80"),
+        Architecture::Sm89 => ("8.4", "sm_89"),
+        // The user's PTX may need more.
+        Architecture::Sm90 if declarations.has_assembly => ("8.4", "sm_90a"),
+        Architecture::Sm90 => (if kernel.cluster > 1 { "8.1" } else { "8.0" }, "sm_90a"),
+    };
+    writeln!(f, ".version {version}\n.target {target}\n.address_size 64\n.extern .shared .align 1024 .b8 $shared[];")?;
+    write!(f, "{declarations}.visible .entry {}(", symbol(kernel))?;
     for (index, param) in kernel.params.iter().enumerate() {
         f.write_str(if index == 0 { "" } else { ", " })?;
         match param {
@@ -68,6 +80,7 @@ struct Printer<'a> {
     kernel: &'a Kernel,
     text: String,
     names: Names<'a>,
+    declarations: Declarations,
     /// That of the instruction being printed.
     guard: Option<Register>,
     labels: u32,
@@ -98,6 +111,13 @@ impl Printer<'_> {
     fn new_label(&mut self) -> Label {
         self.labels += 1;
         Label(self.labels)
+    }
+
+    /// Turns the current guard into a branch, to a label that the caller places.
+    fn skip_unless_guard(&mut self) -> Option<Label> {
+        let (guard, skip) = (self.guard.take()?, self.new_label());
+        emit!(self, "@!{guard} bra {skip}");
+        Some(skip)
     }
 
     fn place(&mut self, label: Label) {
@@ -160,10 +180,13 @@ impl Printer<'_> {
 
             Op::Load(access) => self.load(access, inst),
             Op::Store(access) => self.store(access, inst),
-            Op::Atomic { op, ty, order, scope } => self.atomic(op, ty, order, scope, inst),
+            Op::Atomic { space, op, ty, order, scope } => self.atomic(space, op, ty, order, scope, inst),
             Op::StoreMatrix { offset } => self.store_matrix(offset, inst),
+            Op::LoadMatrix { offset, transposes } => self.load_matrix(offset, transposes, inst),
+            Op::StoreRemote { offset } => self.store_remote(offset, inst),
 
             Op::BarrierSync => self.barrier("sync", inst),
+            Op::BarrierVote => self.vote(inst),
             Op::BarrierArrive => self.barrier("arrive", inst),
             Op::ClusterSync => {
                 emit!(self, "barrier.cluster.arrive");
@@ -190,6 +213,7 @@ impl Printer<'_> {
                 emit!(self, "prefetch.tensormap {map}");
             }
 
+            Op::Mma { a, b } => self.mma(a, b, inst),
             Op::WgmmaFence => emit!(self, "wgmma.fence.sync.aligned"),
             Op::Wgmma(mma) => self.wgmma(mma, inst),
             Op::WgmmaCommit => emit!(self, "wgmma.commit_group.sync.aligned"),
@@ -199,6 +223,7 @@ impl Printer<'_> {
             Op::ShrinkRegisters(count) => emit!(self, "setmaxnreg.dec.sync.aligned.u32 {count}"),
             Op::AwaitPriorGrid => emit!(self, "griddepcontrol.wait"),
             Op::StartNextGrid => emit!(self, "griddepcontrol.launch_dependents"),
+            Op::Print(_) | Op::Fail(_) | Op::Assembly { .. } => self.call(inst),
         }
     }
 

@@ -55,9 +55,17 @@ impl Machine<'_> {
         self.write(index, access.space, Kind::Write, address, word_bytes * values.len(), words)
     }
 
-    pub(super) fn atomic(&mut self, index: usize, lane: usize, op: AtomicOp, ty: Scalar, inst: &Inst) -> Outcome {
+    pub(super) fn atomic(
+        &mut self,
+        index: usize,
+        lane: usize,
+        space: Space,
+        op: AtomicOp,
+        ty: Scalar,
+        inst: &Inst,
+    ) -> Outcome {
         let (address, len) = (self.address(index, lane, 0, inst), ty.bytes() as usize);
-        let old = self.read(index, Space::Global, Kind::Atomic, address, len)? as u64;
+        let old = self.read(index, space, Kind::Atomic, address, len)? as u64;
         let registers = &mut self.warps[index].registers;
         let first = registers.lane(inst.inputs[1], lane);
         let new = match op {
@@ -68,7 +76,7 @@ impl Machine<'_> {
         if let Some(&output) = inst.outputs.first() {
             registers.get_mut(output)[lane] = old;
         }
-        self.write(index, Space::Global, Kind::Atomic, address, len, new.into())
+        self.write(index, space, Kind::Atomic, address, len, new.into())
     }
 
     /// Lane `8 * matrix + row` gives the address of a row, and lanes `4 * row` to `4 * row + 3` hold its elements.
@@ -79,6 +87,29 @@ impl Machine<'_> {
                 let words = pairs.iter().rfold(0, |high, &pair| high << 32 | Words::from(pair));
                 let address = self.address(index, 8 * matrix + row, offset, inst);
                 self.write(index, Space::Shared, Kind::Write, address, CHUNK, words)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The reverse of [`Machine::store_matrix`]. Transposed, lanes `4 * column` to `4 * column + 3` get a column.
+    pub(super) fn load_matrix(&mut self, index: usize, offset: i32, transposes: bool, inst: &Inst) -> Outcome {
+        let addresses: Vec<u64> =
+            (0..8 * inst.outputs.len()).map(|lane| self.address(index, lane, offset, inst)).collect();
+        let warp = &mut self.warps[index];
+        for (&output, addresses) in inst.outputs.iter().zip(addresses.chunks(8)) {
+            let mut rows = [[0; CHUNK]; 8];
+            for (row, &address) in rows.iter_mut().zip(addresses) {
+                check_alignment(address, CHUNK)?;
+                // As for WGMMA, the rows that pad a tile are read and never written.
+                self.blocks[warp.rank].shared.read_or_poison(warp.accessor(Kind::Read), address as u32, row)?;
+            }
+            for (lane, pair) in warp.registers.get_mut(output).iter_mut().enumerate() {
+                let element = |position: usize| {
+                    let (row, column) = if transposes { (position, lane / 4) } else { (lane / 4, position) };
+                    u64::from(u16::from_le_bytes(rows[row].as_chunks().0[column]))
+                };
+                *pair = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
             }
         }
         Ok(())

@@ -15,6 +15,7 @@ pub struct Barrier {
     threads: usize,
     arrivals: Vec<Event>,
     past: Past,
+    is_vetoed: bool,
     /// The arrivals that opened it last time.
     previous: Vec<Event>,
 }
@@ -50,13 +51,17 @@ impl Machine<'_> {
         barrier.arrivals.push(warp.now());
         barrier.past.join(&warp.past);
         warp.tick();
-        if inst.op == Op::BarrierSync {
+        barrier.is_vetoed |= inst.op == Op::BarrierVote && warp.registers.read(inst.inputs[2]).contains(&0);
+        if inst.op != Op::BarrierArrive {
             warp.state = State::AtBarrier(id);
         }
         if barrier.arrivals.len() * LANES == threads {
             barrier.previous = take(&mut barrier.arrivals);
-            let past = take(&mut barrier.past);
+            let (past, is_vetoed) = (take(&mut barrier.past), take(&mut barrier.is_vetoed));
             for warp in self.warps.iter_mut().filter(|warp| (warp.rank, warp.state) == (rank, State::AtBarrier(id))) {
+                if let Some(&all) = self.launch.steps[warp.step].inst().and_then(|inst| inst.outputs.first()) {
+                    warp.registers.get_mut(all).fill((!is_vetoed).into());
+                }
                 warp.past.join(&past);
                 warp.resume();
             }

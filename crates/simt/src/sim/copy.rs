@@ -1,4 +1,4 @@
-//! Asynchronous copies: `cp.async`, and the tensor loads and stores of TMA.
+//! Asynchronous copies: `cp.async`, `st.async`, and the tensor loads and stores of TMA.
 
 use smallvec::SmallVec;
 
@@ -157,6 +157,21 @@ impl<'a> Machine<'a> {
             self.finish_load(index, rank, mbarrier, tile.bytes)?;
         }
         Ok(())
+    }
+
+    pub(super) fn store_remote(&mut self, index: usize, lane: usize, offset: i32, inst: &Inst) -> Outcome {
+        let warp = &self.warps[index];
+        let [address, mbarrier, rank] = [0, 1, 2].map(|input| warp.registers.lane(inst.inputs[input], lane));
+        let (address, rank, home) =
+            (address.wrapping_add_signed(offset.into()), rank as usize, &self.blocks[warp.rank]);
+        ensure!(rank < self.blocks.len(), Invalid, "the cluster has no block of rank {rank}");
+        check_alignment(address, CHUNK)?;
+        let (offset, mbarrier) = (home.shared.offset(address as u32, CHUNK)? as u32, home.mbarrier_offset(mbarrier)?);
+        let words = [3, 4, 5, 6].map(|input| (warp.registers.lane(inst.inputs[input], lane) as u32).to_le_bytes());
+        let (event, shared) = (self.start_load(index, rank, mbarrier)?, &mut self.blocks[rank].shared);
+        let by = Accessor { event, past: &self.warps[index].past, kind: Kind::ProxyWrite };
+        shared.write(by, shared.base + offset, words.as_flattened())?;
+        self.finish_load(index, rank, mbarrier, CHUNK)
     }
 
     pub(super) fn tensor_store(&mut self, index: usize, lane: usize, inst: &Inst) -> Outcome {

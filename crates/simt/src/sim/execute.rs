@@ -4,8 +4,9 @@ use std::array::from_fn;
 
 use super::arithmetic::evaluate;
 use super::copy::map_address;
-use super::fault::Outcome;
+use super::fault::{FaultKind, Outcome, Problem};
 use super::machine::{Machine, State};
+use super::print::print;
 use super::program::Step;
 use super::registers::{LANES, Lanes, Mask};
 use crate::{Argument, Inst, Op, Special};
@@ -13,7 +14,8 @@ use crate::{Argument, Inst, Op, Special};
 /// Whether all lanes of a warp must execute the operation together.
 fn needs_whole_warp(op: Op) -> bool {
     use Op::*;
-    matches!(op, Shuffle(_) | Elect | StoreMatrix { .. } | BarrierSync | BarrierArrive | ClusterSync)
+    matches!(op, Shuffle(_) | Elect | BarrierSync | BarrierVote | BarrierArrive | ClusterSync)
+        || matches!(op, StoreMatrix { .. } | LoadMatrix { .. } | Mma { .. })
         || matches!(op, WgmmaFence | Wgmma(_) | WgmmaCommit | WgmmaWait(_) | GrowRegisters(_) | ShrinkRegisters(_))
 }
 
@@ -79,10 +81,15 @@ impl Machine<'_> {
 
             Op::Load(access) => each_lane(&|machine, lane| machine.load(index, lane, access, inst))?,
             Op::Store(access) => each_lane(&|machine, lane| machine.store(index, lane, access, inst))?,
-            Op::Atomic { op, ty, .. } => each_lane(&|machine, lane| machine.atomic(index, lane, op, ty, inst))?,
+            Op::Atomic { space, op, ty, .. } => {
+                each_lane(&|machine, lane| machine.atomic(index, lane, space, op, ty, inst))?
+            }
             Op::StoreMatrix { offset } => self.store_matrix(index, offset, inst)?,
 
-            Op::BarrierSync | Op::BarrierArrive => self.arrive_at_barrier(index, inst)?,
+            Op::LoadMatrix { offset, transposes } => self.load_matrix(index, offset, transposes, inst)?,
+            Op::StoreRemote { offset } => each_lane(&|machine, lane| machine.store_remote(index, lane, offset, inst))?,
+
+            Op::BarrierSync | Op::BarrierVote | Op::BarrierArrive => self.arrive_at_barrier(index, inst)?,
             Op::ClusterSync => self.arrive_at_cluster_barrier(index),
             Op::MbarrierInit => each_lane(&|machine, lane| machine.init_mbarrier(index, lane, inst))?,
             Op::MbarrierArrive | Op::MbarrierArriveExpect | Op::MbarrierArriveRemote => {
@@ -112,12 +119,23 @@ impl Machine<'_> {
                 each_lane(&|machine, lane| machine.tensor_map(index, lane, inst.inputs[0]).map(drop))?
             }
 
+            Op::Mma { a, b } => self.mma(index, [a, b], inst),
             Op::WgmmaFence => self.wgmma_fence(index)?,
             Op::Wgmma(mma) => self.wgmma(index, mma, inst)?,
             Op::WgmmaCommit => self.commit_wgmmas(index),
             Op::WgmmaWait(pending) => self.wait_for_wgmmas(index, pending),
             Op::GrowRegisters(count) => self.grow_registers(index, count)?,
             Op::ShrinkRegisters(count) => self.shrink_registers(index, count)?,
+
+            Op::Print(format) => active.lanes().for_each(|lane| {
+                let arguments = inst.inputs.iter().map(|&input| self.warps[index].registers.lane(input, lane));
+                print(self.launch.kernel.text(format), arguments);
+            }),
+            Op::Fail(message) => {
+                let message = format!("a program failed an assertion: {}", self.launch.kernel.text(message));
+                return Err(Problem::new(FaultKind::Assertion, message));
+            }
+            Op::Assembly { .. } => return Err(Problem::new(FaultKind::Invalid, "inline PTX is not simulated".into())),
 
             // Launches do not overlap here, and an mbarrier is ready as soon as its initialisation is in the past.
             Op::AwaitPriorGrid | Op::StartNextGrid | Op::FenceMbarrierInit => {}

@@ -28,6 +28,8 @@ pub enum FaultKind {
     /// A block that exits while its shared memory may still be in use.
     EarlyExit,
     Deadlock,
+    /// The kernel's own.
+    Assertion,
     /// A cluster that ran past [`Config::step_limit`](super::Config::step_limit).
     StepLimit,
 }
@@ -101,7 +103,7 @@ impl Machine<'_> {
                 Agent::StoreReads(index, _) | Agent::StoreWrites(index, _) => {
                     write!(f, "a tensor store of {}", warp(index))?;
                 }
-                Agent::Loads(rank, _) => write!(f, "a tensor load into block {:?}", self.blocks[rank].id)?,
+                Agent::Loads(rank, _) => write!(f, "a bulk copy into block {:?}", self.blocks[rank].id)?,
             }
             if let Some(place) = self.source_line(event.step) {
                 write!(f, " at {place}")?;

@@ -9,6 +9,8 @@ use super::FaultKind;
 use super::fault::{Outcome, Problem};
 use super::shadow::{Accessor, Bytes, CHUNK, History, Kind, Record, bytes_at};
 
+use crate::LARGEST_CLUSTER;
+
 pub fn check_alignment(address: u64, alignment: usize) -> Outcome {
     let aligned = address & (alignment as u64 - 1) == 0;
     ensure!(aligned, Misaligned, "the address {address:#x} is not a multiple of {alignment}");
@@ -32,7 +34,7 @@ fn race(by: Accessor, other: Record, place: impl Display) -> Problem {
 pub struct Global<'a> {
     buffers: &'a [Range<u64>],
     /// By chunk, for each block of the running cluster. Races between blocks are not looked for.
-    histories: [FxHashMap<u64, History>; 2],
+    histories: [FxHashMap<u64, History>; LARGEST_CLUSTER as usize],
 }
 
 impl<'a> Global<'a> {

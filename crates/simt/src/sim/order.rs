@@ -18,7 +18,7 @@ pub enum Agent {
     StoreReads(usize, usize),
     /// Their global side.
     StoreWrites(usize, usize),
-    /// The tensor loads that signal the mbarrier with this block rank and offset; a tick is a phase.
+    /// The tensor loads and remote stores that signal the mbarrier with this block rank and offset; a tick is a phase.
     Loads(usize, u32),
 }
 

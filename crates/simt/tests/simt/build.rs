@@ -31,6 +31,8 @@ pub struct Builder {
 impl Builder {
     pub fn new(threads: u32, shared_bytes: u32, params: &[ParamKind]) -> Self {
         let kernel = Kernel {
+            architecture: smalti_simt::Architecture::Sm90,
+            texts: Vec::new(),
             name: "test".into(),
             params: params.to_vec(),
             threads,

@@ -169,7 +169,8 @@ fn atomics_assemble() {
     for op in [Add, FAdd, SMin, UMin, SMax, UMax, And, Or, Xor, Exchange, CompareExchange] {
         for ty in TYPES.into_iter().filter(|&ty| ty != Ptr) {
             for (order, scope) in [(Relaxed, Block), (Acquire, Device), (Release, System), (AcquireRelease, Device)] {
-                let (atomic, class) = (Op::Atomic { op, ty, order, scope }, RegClass::of(ty));
+                let (atomic, class) =
+                    (Op::Atomic { space: smalti_simt::Space::Global, op, ty, order, scope }, RegClass::of(ty));
                 let inputs = &[B64, class, class][..if op == CompareExchange { 3 } else { 2 }];
                 forms.extend([form(atomic, &[class], inputs), form(atomic, &[], inputs)]);
             }

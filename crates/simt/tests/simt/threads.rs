@@ -123,7 +123,13 @@ fn a_short_asynchronous_copy_is_filled_with_zeros() {
 }
 
 fn atomic(op: AtomicOp) -> Op {
-    Op::Atomic { op, ty: I32, order: MemoryOrder::Relaxed, scope: MemoryScope::Device }
+    Op::Atomic {
+        space: smalti_simt::Space::Global,
+        op,
+        ty: I32,
+        order: MemoryOrder::Relaxed,
+        scope: MemoryScope::Device,
+    }
 }
 
 #[test]

@@ -25,6 +25,9 @@ pub struct Request {
     signature: String,
     #[arg(long, short, value_enum, default_value = "ptx")]
     emit: Form,
+    /// The GPU to compile for: sm_80 (A100, and any later card), sm_89 or sm_90
+    #[arg(long, default_value = "sm_90", value_parser = |name: &str| format!("sim:{name}").parse::<Target>())]
+    arch: Target,
     #[arg(long, default_value_t = 4)]
     num_warps: u32,
     #[arg(long, default_value_t = 3)]
@@ -62,7 +65,7 @@ pub fn compile(request: &Request) -> Outcome {
     let mut options = options_from_environment()?;
     (options.warps, options.stages) = (request.num_warps, request.num_stages.max(1));
     (options.dependent_launch, options.fuse_multiply_add) = (request.launch_pdl, !request.no_fp_fusion);
-    let kernel = Kernel::new(func, Target::HOPPER, options)?;
+    let kernel = Kernel::new(func, request.arch, options)?;
     let stage = match request.emit {
         Form::Tile => return print(&kernel.func().to_string()),
         Form::C => {

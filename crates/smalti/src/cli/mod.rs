@@ -90,7 +90,7 @@ fn devices() -> Outcome {
                     memory_bytes >> 30,
                     driver_version / 1000,
                     driver_version % 1000 / 10,
-                    if gpu.is_supported() { "" } else { " (not supported: only sm_90 is)" }
+                    if gpu.is_supported() { "" } else { " (not supported: it is older than sm_80)" }
                 )?;
             }
         }
@@ -100,7 +100,7 @@ fn devices() -> Outcome {
     let (threads, vectors) = (smalti_cpu::threads(), smalti_cpu::Options::host().vectors);
     writeln!(out, "cpu        {threads} threads, {vectors:?} vectors, {compiler}")?;
     writeln!(out, "interp     the reference interpreter")?;
-    Ok(writeln!(out, "sim:sm_90  a simulated Hopper GPU that checks for races")?)
+    Ok(writeln!(out, "sim:sm_90  a simulated Hopper GPU that checks for races; also sim:sm_80 and sim:sm_89")?)
 }
 
 fn cache(action: Option<CacheAction>) -> Outcome {

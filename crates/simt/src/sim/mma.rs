@@ -1,4 +1,4 @@
-//! One warp's quarter of a WGMMA: 16 rows of A times all of B.
+//! A warp's work on the tensor cores: 16 rows of A times all of B, as an `mma.sync` or as a quarter of a WGMMA.
 
 use std::sync::LazyLock;
 
@@ -8,7 +8,7 @@ use super::fault::Outcome;
 use super::machine::Machine;
 use super::memory::Shared;
 use super::order::Agent;
-use super::registers::{LANES, Mask, Registers};
+use super::registers::{LANES, Lanes, Mask, Registers};
 use super::shadow::{Accessor, CHUNK, Kind};
 use crate::{Inst, Operand, Swizzle, Wgmma};
 
@@ -81,11 +81,13 @@ impl Descriptor {
     }
 }
 
-/// Word `i` of a lane holds four bytes of row `lane / 4 + 8 * (i % 2)`, from byte `4 * (lane % 4) + 16 * (i / 2)` on.
-fn read_fragment(fragment: &[Operand], registers: &Registers, rows: &mut [Line]) {
+/// A word of a lane holds four bytes of line `lane / 4`, from byte `4 * (lane % 4)` on, of a block of 8 lines by 16
+/// bytes. The blocks of successive words go down the lines, and then along K.
+fn read_fragment(fragment: &[Operand], registers: &Registers, lines: &mut [Line]) {
+    let down = lines.len() / 8;
     for (word, &operand) in fragment.iter().enumerate() {
         for (lane, bits) in registers.read(operand).into_iter().enumerate() {
-            let place = &mut rows[lane / 4 + 8 * (word % 2)][4 * (lane % 4) + 16 * (word / 2)..][..4];
+            let place = &mut lines[lane / 4 + 8 * (word % down)][4 * (lane % 4) + 16 * (word / down)..][..4];
             place.copy_from_slice(&(bits as u32).to_le_bytes());
         }
     }
@@ -126,6 +128,18 @@ fn multiply(a: &[f32], b: &[f32], n: usize) -> Vec<f32> {
     product
 }
 
+/// Adds to each lane the element of `product` that its accumulator number `word` stands for.
+fn accumulate(operands: Scalar, product: &[f32], word: usize, addends: Lanes) -> Lanes {
+    std::array::from_fn(|lane| {
+        let (row, column) = (lane / 4 + 8 * (word / 2 % 2), 8 * (word / 4) + 2 * (lane % 4) + word % 2);
+        let (old, term) = (addends[lane] as u32, product[row * (product.len() / WARP_ROWS) + column]);
+        match operands {
+            Scalar::I8 => old.wrapping_add_signed(term as i32).into(),
+            _ => (f32::from_bits(old) + term).to_bits().into(),
+        }
+    })
+}
+
 impl Machine<'_> {
     pub(super) fn wgmma(&mut self, index: usize, mma: Wgmma, inst: &Inst) -> Outcome {
         let uniform = |input: usize, what| self.warps[index].registers.uniform(inst.inputs[input], Mask::ALL, what);
@@ -149,16 +163,19 @@ impl Machine<'_> {
         let product = multiply(&decode(mma.a, &rows), &decode(mma.b, &columns), n);
 
         for (word, &reg) in inst.outputs.iter().enumerate() {
-            let accumulators = warp.registers.get_mut(reg);
-            for (lane, accumulator) in (0..LANES).zip(accumulators) {
-                let (row, column) = (lane / 4 + 8 * (word / 2 % 2), 8 * (word / 4) + 2 * (lane % 4) + word % 2);
-                let (old, term) = (if keep != 0 { *accumulator as u32 } else { 0 }, product[row * n + column]);
-                *accumulator = match mma.a {
-                    Scalar::I8 => old.wrapping_add_signed(term as i32).into(),
-                    _ => (f32::from_bits(old) + term).to_bits().into(),
-                };
-            }
+            let addends = if keep != 0 { *warp.registers.get(reg) } else { [0; LANES] };
+            *warp.registers.get_mut(reg) = accumulate(mma.a, &product, word, addends);
         }
         Ok(())
+    }
+
+    pub(super) fn mma(&mut self, index: usize, [a, b]: [Scalar; 2], inst: &Inst) {
+        let registers = &mut self.warps[index].registers;
+        let (mut rows, mut columns) = ([Line::default(); WARP_ROWS], [Line::default(); 8]);
+        read_fragment(&inst.inputs[..4], registers, &mut rows);
+        read_fragment(&inst.inputs[4..6], registers, &mut columns);
+        let product = multiply(&decode(a, &rows), &decode(b, &columns), columns.len());
+        let sums = [0, 1, 2, 3].map(|word| accumulate(a, &product, word, registers.read(inst.inputs[6 + word])));
+        inst.outputs.iter().zip(sums).for_each(|(&reg, sums)| *registers.get_mut(reg) = sums);
     }
 }

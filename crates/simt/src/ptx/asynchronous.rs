@@ -1,17 +1,23 @@
-//! Barriers, tensor copies and WGMMA.
+//! Barriers, tensor copies, and what reaches another block of the cluster.
 
 use std::fmt::{self, Display};
 
-use smalti_num::Scalar;
-
 use super::Printer;
+use super::operand::Register;
 use super::operand::Type;
-use crate::{Inst, Op, Operand, RegClass, Wgmma};
+use crate::{Architecture, Inst, Op, Operand, RegClass};
 
 impl Printer<'_> {
     pub(super) fn barrier(&mut self, name: &str, inst: &Inst) {
         let inputs = self.values(&inst.inputs, Type::Unsigned(32));
         emit!(self, "bar.{name} {inputs}");
+    }
+
+    pub(super) fn vote(&mut self, inst: &Inst) {
+        let (barrier, own) =
+            (self.values(&inst.inputs[..2], Type::Unsigned(32)), self.register(inst.inputs[2], RegClass::Pred));
+        let all = self.output(inst);
+        emit!(self, "bar.red.and.pred {all}, {barrier}, {own}");
     }
 
     /// An instruction that takes an mbarrier's address, and perhaps a count.
@@ -23,23 +29,38 @@ impl Printer<'_> {
         }
     }
 
-    pub(super) fn arrive_remote(&mut self, inst: &Inst) {
-        let (local, rank) = (self.register(inst.inputs[0], RegClass::B32), self.word(inst.inputs[1]));
+    /// The same place in another block of the cluster.
+    fn remote(&mut self, address: Operand, rank: Operand) -> Register {
+        let (local, rank) = (self.register(address, RegClass::B32), self.word(rank));
         let remote = self.names.fresh(RegClass::B32);
         emit!(self, "mapa.shared::cluster.u32 {remote}, {local}, {rank}");
+        remote
+    }
+
+    pub(super) fn arrive_remote(&mut self, inst: &Inst) {
+        let remote = self.remote(inst.inputs[0], inst.inputs[1]);
         emit!(self, "mbarrier.arrive.shared::cluster.b64 _, [{remote}]");
+    }
+
+    pub(super) fn store_remote(&mut self, offset: i32, inst: &Inst) {
+        const KIND: &str = "weak.shared::cluster.mbarrier::complete_tx::bytes";
+        let [place, mbarrier] = [0, 1].map(|input| self.remote(inst.inputs[input], inst.inputs[2]));
+        let words = self.registers(&inst.inputs[3..], RegClass::B32);
+        emit!(self, "st.async.{KIND}.v4.b32 [{place}+{offset}], {{{words}}}, [{mbarrier}]");
     }
 
     pub(super) fn mbarrier_wait(&mut self, inst: &Inst) {
         let (address, parity) = (self.shared_address(inst.inputs[0], 0), self.word(inst.inputs[1]));
-        let skip = self.guard.take().map(|guard| {
-            let skip = self.new_label();
-            emit!(self, "@!{guard} bra {skip}");
-            skip
-        });
+        let skip = self.skip_unless_guard();
         let (retry, done) = (self.new_label(), self.names.fresh(RegClass::Pred));
         self.place(retry);
-        emit!(self, "mbarrier.try_wait.parity.shared.b64 {done}, {address}, {parity}");
+        if self.kernel.architecture == Architecture::Sm90 {
+            emit!(self, "mbarrier.try_wait.parity.shared.b64 {done}, {address}, {parity}");
+        } else {
+            // This test never blocks, and a warp that spins takes its scheduler's turns from those that work.
+            emit!(self, "mbarrier.test_wait.parity.shared.b64 {done}, {address}, {parity}");
+            emit!(self, "@!{done} nanosleep.u32 20");
+        }
         emit!(self, "@!{done} bra {retry}");
         if let Some(skip) = skip {
             self.place(skip);
@@ -67,31 +88,5 @@ impl Printer<'_> {
     pub(super) fn tensor_store(&mut self, inst: &Inst) {
         let (tile, (rank, tensor)) = (self.shared_address(inst.inputs[0], 0), self.tensor(&inst.inputs[1..]));
         emit!(self, "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {tensor}, {tile}");
-    }
-
-    pub(super) fn wgmma(&mut self, mma: Wgmma, inst: &Inst) {
-        let a_in_registers = inst.inputs.len() > 3;
-        let (keep, b) = (self.value(inst.inputs[0], Type::Pred), self.value(inst.inputs[1], Type::Bits(64)));
-        let a = self.registers(&inst.inputs[2..], if a_in_registers { RegClass::B32 } else { RegClass::B64 });
-        if a_in_registers && inst.inputs[2..].iter().any(|input| matches!(input, Operand::Imm(_))) {
-            // The fragment was written just now, after the kernel's own fence.
-            emit!(self, "wgmma.fence.sync.aligned");
-        }
-        let accumulators = self.outputs(inst);
-        let types = fmt::from_fn(|f| match mma.a {
-            Scalar::I8 => f.write_str("s32.s8.s8"),
-            Scalar::F32 => f.write_str("f32.tf32.tf32"),
-            _ => write!(f, "f32.{}.{}", Type::Float(mma.a), Type::Float(mma.b)),
-        });
-        // Floats take a sign for each operand; 16-bit floats also a transposition for each that is in shared memory.
-        let (a_transposed, b_transposed) = (u8::from(mma.a_transposed), u8::from(mma.b_transposed));
-        let modifiers = fmt::from_fn(|f| match mma.a {
-            Scalar::I8 => Ok(()),
-            Scalar::F16 | Scalar::BF16 if a_in_registers => write!(f, ", 1, 1, {b_transposed}"),
-            Scalar::F16 | Scalar::BF16 => write!(f, ", 1, 1, {a_transposed}, {b_transposed}"),
-            _ => f.write_str(", 1, 1"),
-        });
-        let (n, k, a) = (mma.n, mma.k(), a.vector());
-        emit!(self, "wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types} {{{accumulators}}}, {a}, {b}, {keep}{modifiers}");
     }
 }
