@@ -1,6 +1,7 @@
 """Autotuning, and `testing.do_bench`."""
 
 import math
+import sys
 import time
 from functools import partial
 
@@ -182,7 +183,67 @@ def test_with_no_memory_to_save_the_arrays_nothing_is_tried(arguments, monkeypat
     assert kernel.best_config is BLOCKS[0] and arguments[2].item() == 100
 
 
-def test_tuning_waits_for_the_end_of_a_capture(gpu):
+def test_timings_are_remembered_on_disk(arguments, tmp_path, monkeypatch):
+    def choice(*times, kernel=increment, configs=BLOCKS, n=100, **options):
+        tuned = smalti.autotune(configs, ["n"], do_bench=bench(*times), cache_results=True)(kernel)
+        tuned[by_blocks](*arguments[:3], n, **options)
+        return tuned.best_config
+
+    monkeypatch.setenv("SMALTI_CACHE_DIR", str(tmp_path))
+    assert choice(3, 1, 2) is choice(1, 2, 3) is BLOCKS[1]
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes().replace(b"1.0", b"9.0"))
+    assert choice(3, 2, 1) is choice(1, 2, 3) is BLOCKS[2]
+    edited = smalti.jit(increment.fn)
+    edited._unsafe_update_src(edited.src.replace("+ 1", "+ 2"))
+    for change in [{"n": 50}, {"kernel": edited}, {"configs": BLOCKS[:2]}, {"enable_fp_fusion": False}]:
+        assert choice(1, 2, 3, **change) is BLOCKS[0]
+
+
+def test_configurations_compile_at_once(python, tmp_path):
+    # This compiler finishes only when another is running too.
+    compiler = tmp_path / "cc"
+    compiler.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && exec cc "$1"\ntouch started.$$\n'
+        'for i in $(seq 600); do [ $(ls started.* | wc -l) -ge 2 ] && exec cc "$@"; sleep 0.1; done; exit 1\n'
+    )
+    compiler.chmod(0o755)
+    program = """
+        import os, numpy, smalti, smalti.language as tl
+
+        @smalti.autotune([smalti.Config({"N": n}) for n in (1, 2)], [])
+        @smalti.jit
+        def kernel(out, N: tl.constexpr):
+            tl.store(out, N)
+
+        os.sched_getaffinity = lambda process: {0, 1}
+        print(len(kernel.warmup(numpy.zeros(1), grid=(1,))))
+    """
+    assert python(program=program, CC=compiler).stdout == "2\n"
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_long_tuning_shows_its_progress_on_a_terminal(arguments, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(smalti.runtime._progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    smalti.autotune(BLOCKS, ["n"], do_bench=bench())(increment)[by_blocks](*arguments)
+    shown = capsys.readouterr().err
+    assert "tuning increment: timing 3 of 3" in shown and shown.endswith("\r\x1b[K") if is_terminal else not shown
+
+
+def test_a_subclass_chooses_with_tritons_methods(arguments):
+    class Slowest(smalti.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            self.nargs = dict(zip(self.arg_names, args, strict=True))
+            best = max(self.prune_configs(kwargs), key=lambda it: self._bench(*args, config=it, **kwargs))
+            return self.fn.run(*args, **kwargs, **best.all_kwargs())
+
+    kernel = Slowest(increment, increment.arg_names[:4], BLOCKS, ["n"], None, None, do_bench=bench(1, 3, 2))
+    assert kernel[by_blocks](*arguments).metadata.num_warps == 2 and arguments[2].item() == 100
+
+
+def test_tuning_waits_for_the_end_of_a_capture(gpu, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_AUTOTUNING", "0")
     kernel = smalti.autotune(BLOCKS, ["n"], warmup=1, rep=2)(increment)
     x, total, graph = torch.zeros(100, device=gpu), torch.zeros(1, device=gpu), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -2,7 +2,8 @@
 
 from . import backends, compiler, knobs, language, runtime, testing, tools
 from ._device import DeviceArray, to_device
-from ._native import CompiledKernel, __version__
+from ._native import __version__
+from .compiler import CompiledKernel, compile
 from .errors import (
     CompilationError,
     DeviceError,
@@ -13,15 +14,18 @@ from .errors import (
     ToolchainError,
     TritonError,
 )
+from .runtime._async_compile import AsyncCompileMode, FutureKernel
 from .runtime.autotuner import Config, autotune, heuristics
 from .runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, constexpr_function, jit, reinterpret
 
 __all__ = [
+    "AsyncCompileMode",
     "CompilationError",
     "CompiledKernel",
     "Config",
     "DeviceArray",
     "DeviceError",
+    "FutureKernel",
     "InterpreterError",
     "JITFunction",
     "KernelFault",
@@ -36,6 +40,7 @@ __all__ = [
     "autotune",
     "backends",
     "cdiv",
+    "compile",
     "compiler",
     "constexpr_function",
     "heuristics",

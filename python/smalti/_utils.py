@@ -1,6 +1,11 @@
-"""The names of types in signatures."""
+"""The names of types in signatures, and the making of keys."""
 
 from __future__ import annotations
+
+import functools
+import os
+
+from . import _native
 
 _SPELLINGS = {
     "u1": "bool int1 uint1 i1",
@@ -37,3 +42,17 @@ def canonicalize_dtype(dtype: object) -> str:
 
 def is_power_of_two(x: int) -> bool:
     return x & (x - 1) == 0
+
+
+def digest(*parts: object) -> str:
+    """A SHA-256 of the parts, as they print."""
+    import hashlib
+
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+@functools.cache
+def triton_key() -> str:
+    """Names this build of the compiler."""
+    library = os.stat(_native.__file__)
+    return f"smalti-{_native.__version__}-{library.st_size}-{library.st_mtime_ns}"

@@ -1,42 +1,43 @@
-//! What a launch returns.
+//! The code that served a launch.
 
+use std::ffi::CString;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple, PyType};
 use smalti_runtime::{Kernel, Stage, Variant, catch_panics};
 
 use crate::errors::runtime_error;
+use crate::program::Program;
 
-/// The code that served a launch. Launches that run the same code return the same object.
-#[pyclass(frozen, module = "smalti")]
-pub struct CompiledKernel {
-    pub variant: Arc<Variant>,
-    #[pyo3(get)]
-    name: String,
+/// One variant of a kernel. `smalti.CompiledKernel` wraps it.
+#[pyclass(frozen, module = "smalti._native")]
+pub struct Code {
+    variant: Arc<Variant>,
     #[pyo3(get)]
     target: String,
     /// The parameters through which the kernel may write.
-    #[pyo3(get, name = "_written")]
+    #[pyo3(get)]
     written: Vec<String>,
     front_end: Duration,
 }
 
-impl CompiledKernel {
-    pub fn new(kernel: &Kernel, variant: &Arc<Variant>, written: Vec<String>, front_end: Duration) -> Self {
-        Self {
-            variant: variant.clone(),
-            name: kernel.func().name.clone(),
-            target: kernel.target().to_string(),
-            written,
-            front_end,
+impl Code {
+    pub fn new(py: Python<'_>, program: &Program, kernel: &Kernel, variant: &Arc<Variant>) -> PyResult<Self> {
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        if let Some(reason) = variant.fallback().filter(|_| !WARNED.swap(true, Relaxed)) {
+            PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(reason)?, 1)?;
         }
+        let (target, written) = (kernel.target().to_string(), program.written(kernel));
+        Ok(Self { variant: variant.clone(), target, written, front_end: program.front_end })
     }
 }
 
 #[pymethods]
-impl CompiledKernel {
+impl Code {
     /// The kernel's text under "tile", and under "thread" and "ptx" or under "c", as its target has them.
     #[getter]
     fn asm<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -75,7 +76,15 @@ impl CompiledKernel {
         self.variant.times().cached
     }
 
-    fn __repr__(&self) -> String {
-        format!("<CompiledKernel {} for {}>", self.name, self.target)
+    /// What a block uses: shared bytes, and if a driver has loaded it, its handle, registers and bytes of stack.
+    #[getter]
+    fn resources(&self) -> (Option<u32>, Option<(usize, u32, u32)>) {
+        let loaded = self.variant.loaded().map(|loaded| (loaded.handle, loaded.registers, loaded.local_bytes));
+        (self.variant.shared_bytes(), loaded)
+    }
+
+    /// Loaded code stays in its process: it is unpickled as None.
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, Bound<'py, PyTuple>) {
+        (py.None().bind(py).get_type(), PyTuple::empty(py))
     }
 }

@@ -41,6 +41,13 @@ pub fn gpu_properties(ordinal: u32) -> PyResult<BTreeMap<&'static str, u32>> {
     ]))
 }
 
+/// All that the speed of a kernel depends on, of a GPU and its driver.
+#[pyfunction]
+pub fn gpu_identity(ordinal: u32) -> PyResult<String> {
+    let gpu = Gpu::get(ordinal).map_err(runtime_error)?;
+    Ok(format!("{}, {} multiprocessors, driver {}", gpu.name, gpu.multiprocessors, gpu.driver_version))
+}
+
 /// How many programs run at once on host arrays.
 #[pyfunction]
 pub fn host_processors() -> PyResult<u32> {

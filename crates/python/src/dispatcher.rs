@@ -1,24 +1,29 @@
-//! From `kernel[grid](...)` to machine code. A warm launch runs no Python code of ours and allocates next to nothing.
+//! From `kernel[grid](...)` to machine code. A warm launch runs no Python code of ours, and one like the last takes no
+//! lock and hashes no argument.
 
-use std::ffi::CString;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use pyo3::exceptions::{PyRuntimeWarning, PyValueError};
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
-use smalti_runtime::{Kernel, Options, Stream, Target, Variant, catch_panics, options_from_environment};
+use smalti_ir::launch::PlainLaunch;
+use smalti_runtime::{Kernel, Target, Variant};
 
-use crate::arrays::{Place, torch};
-use crate::compiled::CompiledKernel;
-use crate::errors::{about, runtime_error, source_error};
-use crate::host::{PythonHost, Read};
-use crate::launch::{self, BareLaunch, Destination, LiveLaunch};
-use crate::signature::Signature;
-use crate::specialize::{Objects, Pointer, Specialized, Token};
+use crate::compiled::Code;
+use crate::errors::{about, runtime_error};
+use crate::fastcall::{self, Call};
+use crate::host::Read;
+use crate::launch::{self, LiveLaunch};
+use crate::options::Settings;
+use crate::program::{Interface, Program};
+use crate::signature::{Arguments, Signature};
+use crate::specialize::Specialized;
+use crate::tokens::{Objects, Token};
 
 /// How often any function's source has been replaced. Any kernel might call that function.
 static SOURCE_EDITS: AtomicU64 = AtomicU64::new(0);
@@ -38,208 +43,232 @@ pub fn set_watched(watched: bool) {
 
 /// What the front end made of one set of tokens, for one target and options.
 struct Specialization {
-    kernel: Kernel,
-    options: Options,
+    program: Py<Program>,
+    target: Target,
     reads: Vec<Read>,
     source_edits: u64,
-    front_end: Duration,
-    compiled: boxcar::Vec<Py<CompiledKernel>>,
+    /// The one `CompiledKernel` for each variant.
+    compiled: boxcar::Vec<(Arc<Variant>, Py<PyAny>)>,
 }
 
 impl Specialization {
-    fn is_for(&self, target: Target, options: &Options) -> bool {
-        self.kernel.target() == target && self.options == *options
+    #[inline]
+    fn is_for(&self, target: Target, settings: &Settings) -> bool {
+        self.target == target && self.program.get().interface.settings == *settings
     }
 
+    #[inline]
     fn is_current(&self, py: Python<'_>) -> bool {
         self.source_edits == SOURCE_EDITS.load(Relaxed) && self.reads.iter().all(|read| read.is_current(py))
     }
 
-    /// The one Python object for `variant`.
-    fn compiled(&self, py: Python<'_>, variant: &Arc<Variant>, pointers: &[Pointer]) -> PyResult<Py<CompiledKernel>> {
-        if let Some((_, known)) = self.compiled.iter().find(|(_, known)| Arc::ptr_eq(&known.get().variant, variant)) {
-            return Ok(known.clone_ref(py));
+    #[inline]
+    fn compiled<'py>(
+        &self,
+        function: &Bound<'py, Dispatcher>,
+        kernel: &Kernel,
+        variant: &Arc<Variant>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = function.py();
+        if let Some((_, (_, known))) = self.compiled.iter().find(|(_, (known, _))| Arc::ptr_eq(known, variant)) {
+            return Ok(known.bind(py).clone());
         }
-        static WARNED: AtomicBool = AtomicBool::new(false);
-        if let Some(reason) = variant.fallback().filter(|_| !WARNED.swap(true, Relaxed)) {
-            PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(reason)?, 1)?;
-        }
-        let written = pointers.iter().filter(|pointer| self.kernel.writes(pointer.index));
-        let written = written.map(|pointer| pointer.parameter.to_owned()).collect();
-        let compiled = Py::new(py, CompiledKernel::new(&self.kernel, variant, written, self.front_end))?;
-        self.compiled.push(compiled.clone_ref(py));
+        let code = Code::new(py, self.program.get(), kernel, variant)?;
+        let compiled = function.call_method1("_wrap", (&self.program, code))?;
+        self.compiled.push((variant.clone(), compiled.clone().unbind()));
         Ok(compiled)
     }
 }
 
-type Table = FxHashMap<Box<[Token]>, Vec<Arc<Specialization>>>;
+/// Positions in [`State::specializations`].
+type Table = FxHashMap<Box<[Token]>, Vec<usize>>;
 
-/// Launches one `JITFunction`, which each call names again: holding it would make a cycle that Python cannot see.
-#[pyclass(frozen, module = "smalti._native")]
-pub struct Dispatcher {
+struct State {
     signature: Signature,
-    objects: Objects,
+    objects: Arc<Objects>,
+    /// `JITFunction.run`. A launch goes round it only if nobody has put another in its place.
+    plain_run: Py<PyAny>,
     /// The environment is read at the first launch.
-    defaults: PyOnceLock<Options>,
+    defaults: PyOnceLock<Settings>,
+    specializations: boxcar::Vec<Specialization>,
+    /// The one that the last launch used.
+    recent: AtomicUsize,
     /// No Python code may run while this is locked: it could let in another thread that then waits with the GIL.
     table: Mutex<Table>,
+}
+
+/// The native base class of `JITFunction`.
+#[pyclass(frozen, subclass, module = "smalti._native")]
+#[derive(Default)]
+pub struct Dispatcher {
+    state: OnceLock<State>,
+    /// Whether this function has a setting or a hook that its launches have to heed.
+    watched: AtomicBool,
 }
 
 #[pymethods]
 impl Dispatcher {
     #[new]
-    fn new(py: Python<'_>, name: String, params: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Self {
-            signature: Signature::new(py, name, &params)?,
-            objects: Objects::new(py),
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
+        Self::default()
+    }
+
+    fn _declare(&self, name: String, params: Vec<Bound<'_, PyAny>>, plain_run: Bound<'_, PyAny>) -> PyResult<()> {
+        let state = State {
+            signature: Signature::new(plain_run.py(), name, &params)?,
+            objects: Arc::new(Objects::new(plain_run.py())),
+            plain_run: plain_run.unbind(),
             defaults: PyOnceLock::new(),
+            specializations: boxcar::Vec::new(),
+            recent: AtomicUsize::new(0),
             table: Mutex::default(),
-        })
+        };
+        self.state.set(state).map_err(|_| PyTypeError::new_err("a JITFunction can be initialised only once"))
     }
 
-    /// With `warmup` the launcher only compiles.
-    fn launcher(this: Py<Self>, function: Py<PyAny>, grid: Py<PyAny>, warmup: bool) -> Launcher {
-        Launcher { dispatcher: this, function, grid, warmup }
+    fn _watch(&self) {
+        self.watched.store(true, Relaxed);
     }
-}
 
-/// What `kernel[grid]` gives. It takes its arguments as they come, where a `functools.partial` would copy them twice.
-#[pyclass(frozen, module = "smalti._native")]
-pub struct Launcher {
-    dispatcher: Py<Dispatcher>,
-    function: Py<PyAny>,
-    grid: Py<PyAny>,
-    warmup: bool,
-}
+    fn _is_watched(&self) -> bool {
+        self.watched.load(Relaxed) || WATCHED.load(Relaxed)
+    }
 
-#[pymethods]
-impl Launcher {
-    #[pyo3(signature = (*args, **kwargs))]
-    fn __call__<'py>(
-        &self,
-        args: &Bound<'py, PyTuple>,
-        kwargs: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Py<CompiledKernel>> {
-        let py = args.py();
-        self.dispatcher.get().launch(self.function.bind(py), self.grid.bind(py), self.warmup, args, kwargs)
+    /// A function of a launch's arguments that launches.
+    fn _launcher<'py>(this: &Bound<'py, Self>, grid: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        fastcall::bind::<Launcher<true>>((this, grid).into_pyobject(this.py())?.as_any())
+    }
+
+    /// A function of a launch's arguments that runs the front end, and gives a `Job` for the rest.
+    fn _planner<'py>(this: &Bound<'py, Self>, grid: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        fastcall::bind::<Launcher<false>>((this, grid).into_pyobject(this.py())?.as_any())
+    }
+
+    fn __getitem__<'py>(this: &Bound<'py, Self>, grid: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let run = this.get_type().getattr(intern!(this.py(), "run"))?;
+        if this.get()._is_watched() || !run.is(&this.get().state()?.plain_run) {
+            return this.call_method1("_through_run", (grid,));
+        }
+        Self::_launcher(this, grid)
     }
 }
 
 impl Dispatcher {
-    fn launch<'py>(
-        &self,
-        function: &Bound<'py, PyAny>,
-        grid: &Bound<'py, PyAny>,
-        warmup: bool,
-        args: &Bound<'py, PyTuple>,
-        kwargs: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Py<CompiledKernel>> {
-        let py = function.py();
-        let work = || {
-            let mut options =
-                self.defaults.get_or_try_init(py, options_from_environment).map_err(runtime_error)?.clone();
-            let arguments = self.signature.bind(args, kwargs, &mut options)?;
-            let grid = launch::grid(grid, &self.signature, &arguments)?;
-            let mut specialized = Specialized::new(&self.objects);
-            for (parameter, value) in self.signature.parameters.iter().zip(&arguments) {
-                let subject = || format!("argument `{}` of {}()", parameter.name, self.signature.kernel);
-                specialized.add(parameter, value).map_err(|error| about(py, &subject(), error))?;
-            }
-            let destination = launch::destination(py, &specialized.pointers)?;
-            let specialization = self.specialization(function, &specialized, destination.target, options)?;
-            // An empty grid compiles too, so that a mistake does not wait for the first launch with work in it.
-            let bare = BareLaunch { grid: grid.map(|size| size.max(1)), values: &specialized.values };
-            let live = LiveLaunch { bare, pointers: &specialized.pointers };
-            let variant = if warmup || grid.contains(&0) {
-                variant(py, &specialization.kernel, &live)?
-            } else {
-                run(py, &specialization.kernel, &live, &destination)?
-            };
-            specialization.compiled(py, variant, &specialized.pointers)
-        };
-        catch_panics(work).map_err(runtime_error)?
+    fn state(&self) -> PyResult<&State> {
+        self.state.get().ok_or_else(|| PyTypeError::new_err("JITFunction.__init__ has not been called"))
     }
+}
+
+struct Launcher<const RUNS: bool>;
+
+impl<const RUNS: bool> fastcall::Function for Launcher<RUNS> {
+    const NAME: &'static CStr = c"launch";
+
+    fn call<'py>(context: &Bound<'py, PyAny>, call: Call<'_, 'py>) -> PyResult<Bound<'py, PyAny>> {
+        let py = context.py();
+        // SAFETY: `_launcher` and `_planner` made this pair.
+        let (function, grid) = unsafe {
+            let pair = context.cast_unchecked::<PyTuple>();
+            (pair.get_borrowed_item(0)?.cast_unchecked::<Dispatcher>(), pair.get_borrowed_item(1)?)
+        };
+        let state = function.get().state()?;
+        let signature = &state.signature;
+        let mut settings = state.defaults.get_or_try_init(py, Settings::from_environment)?.clone();
+        let mut arguments = Arguments::new();
+        signature.bind(py, &call, &mut arguments, &mut settings)?;
+        // Only warming up may do without a grid.
+        let grid = if !RUNS && grid.is_none() { [1; 3] } else { launch::grid(&grid, signature, &arguments)? };
+        let mut specialized = Specialized::new(&state.objects);
+        for (parameter, value) in signature.parameters.iter().zip(arguments.iter().flatten()) {
+            let subject = || format!("argument `{}` of {}()", parameter.name, signature.kernel);
+            specialized.add(parameter, value).map_err(|error| about(py, &subject(), error))?;
+        }
+        let destination = launch::destination(py, &specialized.values.pointers)?;
+        let (at, specialization) =
+            state.specialization(&function, &specialized.tokens, destination.target, &settings)?;
+        if !RUNS {
+            let (function, launch) =
+                (function.to_owned().unbind(), LiveLaunch::new(grid, &specialized.values).resolve());
+            return Ok(Bound::new(py, Job { function, specialization: at, launch })?.into_any());
+        }
+        let kernel = specialization.program.get().kernel(py, destination.target, true)?;
+        let variant = launch::run(py, kernel, grid, &specialized.values, &destination, None)?;
+        specialization.compiled(&function, kernel, variant)
+    }
+}
+
+impl State {
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn specialization<'py>(
+    #[inline]
+    fn specialization(
         &self,
-        function: &Bound<'py, PyAny>,
-        specialized: &Specialized<'_, 'py>,
+        function: &Bound<'_, Dispatcher>,
+        tokens: &[Token],
         target: Target,
-        options: Options,
-    ) -> PyResult<Arc<Specialization>> {
-        let (py, tokens) = (function.py(), &specialized.tokens[..]);
-        let known = self.table().get(tokens).and_then(|all| all.iter().find(|it| it.is_for(target, &options)).cloned());
-        if let Some(known) = known.filter(|known| known.is_current(py)) {
-            return Ok(known);
+        settings: &Settings,
+    ) -> PyResult<(usize, &Specialization)> {
+        let at = self.recent.load(Relaxed);
+        if let Some(recent) = self.specializations.get(at)
+            && *recent.program.get().interface.tokens == *tokens
+            && recent.is_for(target, settings)
+            && recent.is_current(function.py())
+        {
+            return Ok((at, recent));
         }
-        let (began, source_edits) = (Instant::now(), SOURCE_EDITS.load(Relaxed));
-        let mut host = PythonHost::new(py);
-        let (handle, arguments) = (host.handle(function), specialized.arguments(py, &mut host)?);
-        let func = smalti_front::compile(&mut host, handle, &arguments).map_err(|error| source_error(&error))?;
-        assert_eq!(func.params.len(), specialized.values.len(), "each run-time value is one parameter");
-        let (front_end, reads) = (began.elapsed(), host.into_reads());
-        let kernel = py.detach(|| Kernel::new(func, target, options.clone())).map_err(runtime_error)?;
-        let fresh =
-            Arc::new(Specialization { kernel, options, reads, source_edits, front_end, compiled: boxcar::Vec::new() });
+        let at = self.find_or_compile(function, tokens, target, settings)?;
+        self.recent.store(at, Relaxed);
+        Ok((at, &self.specializations[at]))
+    }
 
+    #[inline(never)]
+    fn find_or_compile(
+        &self,
+        function: &Bound<'_, Dispatcher>,
+        tokens: &[Token],
+        target: Target,
+        settings: &Settings,
+    ) -> PyResult<usize> {
+        let (py, suits) = (function.py(), |at: &usize| self.specializations[*at].is_for(target, settings));
+        let known = self.table().get(tokens).and_then(|all| all.iter().copied().find(suits));
+        if let Some(at) = known.filter(|&at| self.specializations[at].is_current(py)) {
+            return Ok(at);
+        }
+        let source_edits = SOURCE_EDITS.load(Relaxed);
+        let interface = Interface {
+            parameters: self.signature.parameters.iter().map(|it| (it.name.clone(), it.is_constexpr)).collect(),
+            tokens: tokens.into(),
+            objects: self.objects.clone(),
+            settings: settings.clone(),
+        };
+        let (program, reads) = Program::compile(function, interface)?;
+        let (program, compiled) = (Py::new(py, program)?, boxcar::Vec::new());
+        let at = self.specializations.push(Specialization { program, target, reads, source_edits, compiled });
         let mut table = self.table();
         let all = table.entry(tokens.into()).or_default();
-        let stale = all.iter().position(|it| it.is_for(target, &fresh.options)).map(|at| all.swap_remove(at));
-        all.push(fresh.clone());
-        // Dropping Python objects can run Python code.
-        drop((table, stale));
-        Ok(fresh)
+        all.retain(|stale| !suits(stale));
+        all.push(at);
+        Ok(at)
     }
 }
 
-fn variant<'a>(py: Python<'_>, kernel: &'a Kernel, live: &LiveLaunch) -> PyResult<&'a Arc<Variant>> {
-    if let Some(variant) = kernel.ready_variant(live) {
-        return Ok(variant);
-    }
-    let launch = live.resolve();
-    py.detach(|| kernel.variant(&launch)).map_err(runtime_error)
+/// The part of compiling for a launch that needs no Python. Any thread may call it, to get the `CompiledKernel`.
+#[pyclass(frozen, module = "smalti._native")]
+struct Job {
+    function: Py<Dispatcher>,
+    specialization: usize,
+    launch: PlainLaunch,
 }
 
-/// A launch is as safe as its kernel: like any foreign call from Python, it is trusted to stay within its arrays.
-fn run<'a>(
-    py: Python<'_>,
-    kernel: &'a Kernel,
-    live: &LiveLaunch,
-    destination: &Destination,
-) -> PyResult<&'a Arc<Variant>> {
-    if let Some(pointer) = live.pointers.iter().find(|pointer| pointer.array.read_only && kernel.writes(pointer.index))
-    {
-        let (name, kernel) = (pointer.parameter, &kernel.func().name);
-        return Err(PyValueError::new_err(format!(
-            "`{name}` is read-only, and {kernel}() may write to it; pass a copy"
-        )));
+#[pymethods]
+impl Job {
+    fn __call__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let specialization = &self.function.get().state()?.specializations[self.specialization];
+        let kernel = specialization.program.get().kernel(py, specialization.target, true)?;
+        let variant = py.detach(|| kernel.variant(&self.launch)).map_err(runtime_error)?;
+        specialization.compiled(self.function.bind(py), kernel, variant)
     }
-    if let Some(pointer) = live.pointers.iter().find(|pointer| pointer.array.place == Place::Nowhere) {
-        return Err(PyValueError::new_err(format!(
-            "`{}` is a MockTensor, which only `warmup` takes",
-            pointer.parameter
-        )));
-    }
-    if destination.copies {
-        let launch = live.resolve();
-        // SAFETY: the kernel was specialised on these values, and the arrays are on the host and held until it ends.
-        return py.detach(|| unsafe { kernel.launch_on_copies(&launch) }).map_err(runtime_error);
-    }
-    let variant = variant(py, kernel, live)?;
-    let stream = match destination.target {
-        Target::Cuda(ordinal) => torch::current_stream(py, ordinal)?,
-        _ => Stream::default(),
-    };
-    let (bare, resolved) = (live.bare, variant.checks_bounds().then(|| live.resolve()));
-    // SAFETY: the variant was chosen for these values, and the arrays and the stream are its target's.
-    let outcome = py.detach(|| unsafe {
-        match &resolved {
-            Some(launch) => variant.run(launch, stream),
-            None => variant.run(&bare, stream),
-        }
-    });
-    outcome.map(|()| variant).map_err(runtime_error)
 }

@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyAttributeError, PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyModule, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
-use smalti_front::{Constant, DType, Handle, Host, Source};
+use smalti_front::{Constant, DType, Handle, Host, Options, Source};
 
 /// How deeply tuples may nest in a constant. A list can hold itself.
 const MAX_NESTING: usize = 32;
@@ -13,6 +13,7 @@ const MAX_NESTING: usize = 32;
 /// [`Self::constant`], compile, then keep [`Self::into_reads`] beside the result.
 pub struct PythonHost<'py> {
     py: Python<'py>,
+    options: Options,
     objects: Vec<Bound<'py, PyAny>>,
     reads: Vec<Read>,
 }
@@ -54,8 +55,8 @@ fn is_language(object: &Bound<'_, PyAny>) -> bool {
 }
 
 impl<'py> PythonHost<'py> {
-    pub fn new(py: Python<'py>) -> Self {
-        Self { py, objects: Vec::new(), reads: Vec::new() }
+    pub fn new(py: Python<'py>, options: Options) -> Self {
+        Self { py, options, objects: Vec::new(), reads: Vec::new() }
     }
 
     pub fn handle(&mut self, object: &Bound<'py, PyAny>) -> Handle {
@@ -264,6 +265,10 @@ impl Host for PythonHost<'_> {
     fn operator(&mut self, name: &str, operands: &[Constant]) -> Result<Constant, String> {
         let function = self.py.import("operator").and_then(|module| module.getattr(name));
         function.and_then(|function| self.try_call(&function, operands, &[])).map_err(sentence)
+    }
+
+    fn options(&mut self) -> Options {
+        self.options
     }
 
     fn print(&mut self, line: &str) {

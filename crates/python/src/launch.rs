@@ -1,17 +1,18 @@
 //! One launch: its grid, its target and its run-time values.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyList, PyTuple};
 use smalti_ir::launch::{Launch, PlainLaunch};
-use smalti_runtime::Target;
+use smalti_runtime::{Kernel, Stream, Target, Variant};
 
 use crate::arrays::{Place, torch};
 use crate::errors::{about, runtime_error};
-use crate::signature::Signature;
-use crate::specialize::Pointer;
+use crate::signature::{Arguments, Signature};
+use crate::values::{Pointer, Values, small_integer};
 
 /// A launch that finds an allocation when asked, which needs the interpreter.
 pub struct LiveLaunch<'a, 'py> {
@@ -26,7 +27,15 @@ pub struct BareLaunch<'a> {
     pub values: &'a [u64],
 }
 
-impl LiveLaunch<'_, '_> {
+impl<'a, 'py> LiveLaunch<'a, 'py> {
+    /// An empty grid compiles too, so that a mistake does not wait for the first launch with work in it.
+    pub fn new(grid: [u32; 3], values: &'a Values<'_, 'py>) -> Self {
+        Self {
+            bare: BareLaunch { grid: grid.map(|size| size.max(1)), values: &values.bits },
+            pointers: &values.pointers,
+        }
+    }
+
     /// The same with every allocation found, for use without the GIL.
     pub fn resolve(&self) -> PlainLaunch {
         let allocations = (0..self.bare.values.len()).map(|index| self.allocation(index)).collect();
@@ -63,38 +72,40 @@ impl Launch for BareLaunch<'_> {
 }
 
 /// A grid is a tuple or a list of sizes, or a function from the arguments, by name, to one.
-pub fn grid(given: &Bound<'_, PyAny>, signature: &Signature, arguments: &[Bound<'_, PyAny>]) -> PyResult<[u32; 3]> {
-    let py = given.py();
-    let given = if given.is_callable() {
-        let by_name = PyDict::new(py);
-        for (parameter, value) in signature.parameters.iter().zip(arguments) {
-            by_name.set_item(&parameter.name, value)?;
-        }
-        &given.call1((by_name,))?
-    } else {
-        given
-    };
-    let sizes = match (given.cast::<PyTuple>(), given.cast::<PyList>()) {
-        (Ok(tuple), _) => tuple,
-        (_, Ok(list)) => &list.to_tuple(),
-        _ => {
-            return Err(PyTypeError::new_err(format!(
-                "the grid must be a tuple, as in kernel[(4,)](...), not {given:?}"
-            )));
-        }
-    };
-    if !(1..=3).contains(&sizes.len()) {
-        return Err(PyValueError::new_err(format!("the grid must have 1, 2 or 3 sizes, not {}", sizes.len())));
+#[inline]
+pub fn grid(given: &Bound<'_, PyAny>, signature: &Signature, arguments: &Arguments) -> PyResult<[u32; 3]> {
+    if given.is_exact_instance_of::<PyTuple>() || !given.is_callable() {
+        return sizes(given);
     }
-    let mut grid = [1; 3];
-    for (axis, size) in sizes.iter().enumerate() {
-        let size: i64 = size.extract().map_err(|error| about(py, "the grid", error))?;
-        if !(0..=i32::MAX.into()).contains(&size) {
-            return Err(PyValueError::new_err(format!("the grid's sizes must be from 0 to 2**31 - 1, not {size}")));
-        }
-        grid[axis] = size as u32;
+    sizes(&given.call1((signature.by_name(given.py(), arguments)?,))?)
+}
+
+fn sizes(given: &Bound<'_, PyAny>) -> PyResult<[u32; 3]> {
+    let sizes = if let Ok(tuple) = given.cast_exact::<PyTuple>().or_else(|_| given.cast()) {
+        tuple
+    } else if let Ok(list) = given.cast::<PyList>() {
+        &list.to_tuple()
+    } else {
+        return Err(PyTypeError::new_err(format!("the grid must be a tuple, as in kernel[(4,)](...), not {given:?}")));
+    };
+    let (mut grid, count) = ([1; 3], sizes.len());
+    if !(1..=3).contains(&count) {
+        return Err(PyValueError::new_err(format!("the grid must have 1, 2 or 3 sizes, not {count}")));
+    }
+    for (axis, programs) in grid[..count].iter_mut().enumerate() {
+        *programs = size(&*sizes.get_borrowed_item(axis)?)?;
     }
     Ok(grid)
+}
+
+#[inline]
+pub fn size(given: &Bound<'_, PyAny>) -> PyResult<u32> {
+    let size = small_integer(given)
+        .map_or_else(|| given.extract().map_err(|error| about(given.py(), "the grid", error)), Ok)?;
+    if !(0..=i32::MAX.into()).contains(&size) {
+        return Err(PyValueError::new_err(format!("the grid's sizes must be from 0 to 2**31 - 1, not {size}")));
+    }
+    Ok(size as u32)
 }
 
 pub struct Destination {
@@ -104,6 +115,7 @@ pub struct Destination {
 }
 
 /// A kernel runs where its arrays are.
+#[inline]
 pub fn destination(py: Python<'_>, pointers: &[Pointer]) -> PyResult<Destination> {
     let placed = pointers.iter().find_map(|pointer| match pointer.array.place {
         Place::On(target) => Some((pointer, target)),
@@ -129,4 +141,62 @@ pub fn destination(py: Python<'_>, pointers: &[Pointer]) -> PyResult<Destination
         "`{}` is on {place} and `{}` is on {target}: move all of a launch's arrays to one device",
         stray.parameter, first.parameter
     )))
+}
+
+/// Compiles for a launch, runs it unless its grid is empty, and gives the code. With no `stream`, it is PyTorch's.
+///
+/// A launch is as safe as its kernel: like any foreign call from Python, it is trusted to stay within its arrays.
+#[inline]
+pub fn run<'a>(
+    py: Python<'_>,
+    kernel: &'a Kernel,
+    grid: [u32; 3],
+    values: &Values,
+    destination: &Destination,
+    stream: Option<Stream>,
+) -> PyResult<&'a Arc<Variant>> {
+    let live = LiveLaunch::new(grid, values);
+    if grid.contains(&0) {
+        return variant(py, kernel, &live);
+    }
+    for Pointer { index, parameter, array } in live.pointers {
+        if array.read_only && kernel.writes(*index) {
+            let kernel = &kernel.func().name;
+            return Err(PyValueError::new_err(format!(
+                "`{parameter}` is read-only, and {kernel}() may write to it; pass a copy"
+            )));
+        }
+        if matches!(array.place, Place::Nowhere) {
+            return Err(PyValueError::new_err(format!("`{parameter}` is a MockTensor, which only `warmup` takes")));
+        }
+    }
+    if destination.copies {
+        let launch = live.resolve();
+        // SAFETY: the kernel was specialised on these values, and the arrays are on the host and held until it ends.
+        return py.detach(|| unsafe { kernel.launch_on_copies(&launch) }).map_err(runtime_error);
+    }
+    let variant = variant(py, kernel, &live)?;
+    let stream = match (destination.target, stream) {
+        (Target::Cuda(_), Some(stream)) => stream,
+        (Target::Cuda(ordinal), None) => torch::current_stream(py, ordinal)?,
+        _ => Stream::default(),
+    };
+    let (bare, resolved) = (live.bare, variant.checks_bounds().then(|| live.resolve()));
+    // SAFETY: the variant was chosen for these values, and the arrays and the stream are its target's.
+    let outcome = py.detach(|| unsafe {
+        match &resolved {
+            Some(launch) => variant.run(launch, stream),
+            None => variant.run(&bare, stream),
+        }
+    });
+    outcome.map(|()| variant).map_err(runtime_error)
+}
+
+#[inline]
+fn variant<'a>(py: Python<'_>, kernel: &'a Kernel, live: &LiveLaunch) -> PyResult<&'a Arc<Variant>> {
+    if let Some(variant) = kernel.ready_variant(live) {
+        return Ok(variant);
+    }
+    let launch = live.resolve();
+    py.detach(|| kernel.variant(&launch)).map_err(runtime_error)
 }

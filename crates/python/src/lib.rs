@@ -6,13 +6,17 @@ mod deep_gemm;
 mod devices;
 mod dispatcher;
 mod errors;
+mod fastcall;
 mod host;
 mod launch;
 mod options;
 mod package;
+mod program;
 mod signature;
 mod specialize;
+mod tokens;
 mod tuning;
+mod values;
 
 use std::ffi::OsString;
 
@@ -23,19 +27,23 @@ use pyo3::types::PyType;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arrays::DeviceArray>()?;
-    module.add_class::<compiled::CompiledKernel>()?;
+    module.add_class::<compiled::Code>()?;
+    module.add_class::<program::Program>()?;
     module.add_class::<deep_gemm::GemmCall>()?;
     module.add_function(wrap_pyfunction!(deep_gemm::quantize, module)?)?;
     module.add_function(wrap_pyfunction!(deep_gemm::library_compilations, module)?)?;
     module.add_function(wrap_pyfunction!(devices::current_gpu, module)?)?;
     module.add_function(wrap_pyfunction!(devices::current_stream, module)?)?;
     module.add_function(wrap_pyfunction!(devices::gpu_count, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::gpu_identity, module)?)?;
     module.add_function(wrap_pyfunction!(devices::gpu_properties, module)?)?;
     module.add_function(wrap_pyfunction!(devices::host_processors, module)?)?;
     module.add_class::<dispatcher::Dispatcher>()?;
     module.add_function(wrap_pyfunction!(dispatcher::set_watched, module)?)?;
     module.add_function(wrap_pyfunction!(dispatcher::note_source_edit, module)?)?;
     module.add_class::<tuning::Backup>()?;
+    module.add_function(wrap_pyfunction!(tuning::recall, module)?)?;
+    module.add_function(wrap_pyfunction!(tuning::remember, module)?)?;
     module.add_function(wrap_pyfunction!(tuning::gpu_of, module)?)?;
     module.add_function(wrap_pyfunction!(tuning::synchronize, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)

@@ -2,13 +2,13 @@
 
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyString};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use smalti_front::DType;
-use smalti_runtime::Options;
 
-use crate::errors::about;
-use crate::options::{LaunchOption, OPTIONS};
+use crate::fastcall::Call;
+use crate::options::{LaunchOption, OPTIONS, Settings};
 
 pub struct Parameter {
     pub name: String,
@@ -39,67 +39,92 @@ impl Parameter {
 pub struct Signature {
     pub kernel: String,
     pub parameters: Vec<Parameter>,
-    /// From each keyword to its position in `meanings`.
-    keywords: Py<PyDict>,
-    /// A keyword may be both a parameter and an option, like `num_stages`.
-    meanings: Vec<(Option<usize>, Option<LaunchOption>)>,
+    /// The parameters, and then the options.
+    keywords: Vec<Keyword>,
+    /// Positions in `keywords`, by the address of the interned name, which is what nearly every call passes.
+    interned: FxHashMap<usize, usize>,
 }
 
-/// One value for each parameter.
-pub type Arguments<'py> = SmallVec<[Bound<'py, PyAny>; 32]>;
+/// It may be both a parameter and an option, like `num_stages`.
+struct Keyword {
+    name: Py<PyString>,
+    position: Option<usize>,
+    option: Option<(&'static str, LaunchOption)>,
+}
+
+/// One value for each parameter, once a call is bound.
+pub type Arguments<'a, 'py> = SmallVec<[Option<&'a Bound<'py, PyAny>>; 64]>;
 
 impl Signature {
     pub fn new(py: Python<'_>, kernel: String, params: &[Bound<'_, PyAny>]) -> PyResult<Self> {
         let parameters = params.iter().map(Parameter::new).collect::<PyResult<Vec<_>>>()?;
-        let (keywords, mut meanings) = (PyDict::new(py), Vec::new());
-        for name in parameters.iter().map(|parameter| parameter.name.as_str()).chain(OPTIONS.map(|(name, _)| name)) {
-            keywords.set_item(PyString::intern(py, name), meanings.len())?;
-            let position = parameters.iter().position(|parameter| parameter.name == name);
-            meanings.push((position, OPTIONS.iter().find(|(known, _)| *known == name).map(|&(_, option)| option)));
-        }
-        Ok(Self { kernel, parameters, keywords: keywords.unbind(), meanings })
+        let names = parameters.iter().map(|parameter| parameter.name.as_str()).chain(OPTIONS.map(|(name, _)| name));
+        let keyword = |name| Keyword {
+            name: PyString::intern(py, name).unbind(),
+            position: parameters.iter().position(|parameter| parameter.name == name),
+            option: OPTIONS.into_iter().find(|(known, _)| *known == name),
+        };
+        let keywords: Vec<_> = names.map(keyword).collect();
+        let interned = keywords.iter().enumerate().map(|(at, keyword)| (keyword.name.as_ptr().addr(), at)).collect();
+        Ok(Self { kernel, parameters, keywords, interned })
     }
 
-    pub fn bind<'py>(
-        &self,
-        positional: &Bound<'py, PyTuple>,
-        named: Option<&Bound<'py, PyDict>>,
-        options: &mut Options,
-    ) -> PyResult<Arguments<'py>> {
-        let (py, kernel, count) = (positional.py(), &self.kernel, self.parameters.len());
-        if positional.len() > count {
-            let (names, given) = (self.names(0..count), positional.len());
+    #[inline]
+    pub fn bind<'a, 'py>(
+        &'a self,
+        py: Python<'py>,
+        call: &Call<'a, 'py>,
+        arguments: &mut Arguments<'a, 'py>,
+        settings: &mut Settings,
+    ) -> PyResult<()> {
+        let (kernel, count, given) = (&self.kernel, self.parameters.len(), call.positional.len());
+        if given > count {
+            let names = self.names(0..count);
             return Err(PyTypeError::new_err(format!(
                 "{kernel}() takes {count} arguments ({names}) but {given} were given"
             )));
         }
-        let mut slots: SmallVec<[_; 32]> = positional.iter().map(Some).collect();
-        slots.resize(count, None);
-        for (name, value) in named.into_iter().flatten() {
-            let Some(meaning) = self.keywords.bind(py).get_item(&name)? else {
-                return Err(PyKeyError::new_err(format!(
-                    "`{name}` is neither a parameter of {kernel}() nor a launch option"
-                )));
-            };
-            let (position, option) = self.meanings[meaning.extract::<usize>()?];
-            if let Some(option) = option {
-                option.apply(&value, options).map_err(|error| about(py, &format!("launch option `{name}`"), error))?;
+        arguments.extend((0..count).map(|at| call.positional.get(at)));
+        let (arguments, mut unfilled) = (&mut arguments[..], count - given);
+        for (at, value) in call.named.iter().enumerate() {
+            let name = call.names.expect("named values have names").get_borrowed_item(at)?;
+            let keyword = self.keyword(&name)?;
+            if let Some((name, option)) = keyword.option {
+                option.apply(name, value, settings)?;
             }
-            if position.is_some_and(|position| slots[position].replace(value).is_some()) {
-                return Err(PyTypeError::new_err(format!("{kernel}() got two values for `{name}`")));
+            if let Some(position) = keyword.position {
+                if arguments[position].replace(value).is_some() {
+                    return Err(PyTypeError::new_err(format!("{kernel}() got two values for `{}`", *name)));
+                }
+                unfilled -= 1;
             }
         }
-        let is_missing = |&at: &usize| slots[at].is_none() && self.parameters[at].default.is_none();
-        if (0..count).any(|at| is_missing(&at)) {
-            let names = self.names((0..count).filter(is_missing));
-            return Err(PyTypeError::new_err(format!("{kernel}() is missing arguments for: {names}")));
+        if unfilled > 0 {
+            for (argument, parameter) in arguments.iter_mut().zip(&self.parameters) {
+                *argument = argument.or(parameter.default.as_ref().map(|default| default.bind(py)));
+            }
+            if arguments.iter().any(Option::is_none) {
+                let names = self.names((0..count).filter(|&at| arguments[at].is_none()));
+                return Err(PyTypeError::new_err(format!("{kernel}() is missing arguments for: {names}")));
+            }
         }
-        let default = |parameter: &Parameter| Some(parameter.default.as_ref()?.bind(py).clone());
-        Ok(slots
-            .into_iter()
-            .zip(&self.parameters)
-            .filter_map(|(slot, parameter)| slot.or_else(|| default(parameter)))
-            .collect())
+        Ok(())
+    }
+
+    pub fn by_name<'py>(&self, py: Python<'py>, arguments: &Arguments) -> PyResult<Bound<'py, PyDict>> {
+        let by_name = PyDict::new(py);
+        for (keyword, value) in self.keywords.iter().zip(arguments.iter().flatten()) {
+            by_name.set_item(&keyword.name, value)?;
+        }
+        Ok(by_name)
+    }
+
+    fn keyword(&self, name: &Bound<'_, PyAny>) -> PyResult<&Keyword> {
+        let by_text = || self.keywords.iter().position(|keyword| name.eq(&keyword.name).unwrap_or(false));
+        let at = self.interned.get(&name.as_ptr().addr()).copied().or_else(by_text).ok_or_else(|| {
+            PyKeyError::new_err(format!("`{name}` is neither a parameter of {}() nor a launch option", self.kernel))
+        })?;
+        Ok(&self.keywords[at])
     }
 
     fn names(&self, positions: impl Iterator<Item = usize>) -> String {

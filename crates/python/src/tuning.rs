@@ -2,12 +2,12 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use smalti_runtime::{Gpu, Stream, Target};
+use smalti_runtime::{Cache, Gpu, Stream, Target};
 
 use crate::arrays::{Array, torch};
 use crate::errors::{about, runtime_error};
 use crate::launch::{Destination, destination};
-use crate::specialize::Pointer;
+use crate::values::Pointer;
 
 /// Values, each with the name of the parameter that it is passed for.
 type Named<'py> = Vec<(String, Bound<'py, PyAny>)>;
@@ -35,6 +35,17 @@ pub fn gpu_of(py: Python<'_>, values: Named<'_>) -> PyResult<Option<u32>> {
 #[pyfunction]
 pub fn synchronize(py: Python<'_>) -> PyResult<()> {
     py.detach(Gpu::synchronize_all).map_err(runtime_error)
+}
+
+/// What `remember` left in the disk cache under `key`, unless it has been damaged.
+#[pyfunction]
+pub fn recall(key: &str) -> Option<String> {
+    Cache::from_environment()?.recall(key)
+}
+
+#[pyfunction]
+pub fn remember(key: &str, text: &str) {
+    Cache::from_environment().inspect(|cache| cache.remember(key, text));
 }
 
 /// A copy of all that a kernel could reach through some arguments.

@@ -1,6 +1,6 @@
-//! The disk cache of the CPU's machine code.
+//! The disk cache of the CPU's machine code, and of autotuning's choices.
 //!
-//! An entry is named by a hash of the generated text and of the tool that compiled it, so whatever changes a kernel
+//! Code is named by a hash of the generated text and of the tool that compiled it, so whatever changes a kernel
 //! changes its entry. It ends in a checksum and appears by a rename. A cache that cannot be read or written only
 //! costs time.
 
@@ -68,6 +68,16 @@ impl Cache {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// The text that [`Cache::remember`] kept under `key`, unless it has been damaged.
+    pub fn recall(&self, key: &str) -> Option<String> {
+        String::from_utf8(self.read(&Key::of(&[key]))?).ok()
+    }
+
+    /// Does nothing if the cache cannot be written.
+    pub fn remember(&self, key: &str, text: &str) {
+        let _ = self.write(&Key::of(&[key]), text.as_bytes());
     }
 
     pub fn usage(&self) -> io::Result<Usage> {

@@ -8,7 +8,7 @@ use smalti_ir::{Func, Scalar};
 
 use crate::staging::Staged;
 use crate::writes::written_arguments;
-use crate::{Error, Options, Result, Stream, Target, Variant, catch_panics};
+use crate::{DriverOptions, Error, Options, Result, Stream, Target, Variant, catch_panics};
 
 const MOST_WARPS: u32 = 32;
 
@@ -17,6 +17,7 @@ pub struct Kernel {
     func: Arc<Func>,
     target: Target,
     options: Options,
+    driver: DriverOptions,
     written: Vec<bool>,
     optimizing: Duration,
     /// Takes no lock, because asking a launch for its allocations may run anyone's code.
@@ -39,8 +40,23 @@ impl Kernel {
             }
             let written = written_arguments(&func);
             let (func, variants) = (Arc::new(func), boxcar::Vec::new());
-            Ok(Self { func, target, options, written, optimizing: began.elapsed(), variants })
+            Ok(Self {
+                func,
+                target,
+                options,
+                driver: DriverOptions::default(),
+                written,
+                optimizing: began.elapsed(),
+                variants,
+            })
         })?
+    }
+
+    pub fn with_driver_options(self, driver: DriverOptions) -> Result<Self> {
+        match driver.max_registers {
+            Some(count @ (0 | 256..)) => Err(Error::Setting(format!("maxnreg must be from 1 to 255, not {count}"))),
+            _ => Ok(Self { driver, variants: boxcar::Vec::new(), ..self }),
+        }
     }
 
     pub fn func(&self) -> &Func {
@@ -69,6 +85,7 @@ impl Kernel {
     }
 
     /// The variant for `launch`, if it has been compiled.
+    #[inline]
     pub fn ready_variant(&self, launch: &dyn Launch) -> Option<&Arc<Variant>> {
         self.variants.iter().map(|(_, variant)| variant).find(|variant| variant.admits(launch))
     }
@@ -78,7 +95,8 @@ impl Kernel {
         if let Some(variant) = self.ready_variant(launch) {
             return Ok(variant);
         }
-        let mut variant = catch_panics(|| Variant::compile(&self.func, self.target, &self.options, launch))??;
+        let mut variant =
+            catch_panics(|| Variant::compile(&self.func, self.target, &self.options, self.driver, launch))??;
         variant.times.compiler += self.optimizing;
         Ok(&self.variants[self.variants.push(Arc::new(variant))])
     }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use smalti_gpu::Chip;
-use smalti_ir::Func;
 use smalti_ir::launch::Launch;
+use smalti_ir::{Func, Op};
 use smalti_simt::{ptx, sim};
 
 use crate::kernel::pointer_arguments;
-use crate::{Error, Gpu, Options, Result, Stream, Target, catch_panics, cc, cuda};
+use crate::{DriverOptions, Error, Gpu, Options, Resources, Result, Stream, Target, catch_panics, cc, cuda};
 
 /// Program ids are I32.
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32; 3];
@@ -40,6 +40,7 @@ pub struct Times {
 pub struct Variant {
     func: Arc<Func>,
     code: Code,
+    driver: DriverOptions,
     pub(crate) times: Times,
 }
 
@@ -52,7 +53,13 @@ enum Code {
 }
 
 impl Variant {
-    pub(crate) fn compile(func: &Arc<Func>, target: Target, options: &Options, launch: &dyn Launch) -> Result<Self> {
+    pub(crate) fn compile(
+        func: &Arc<Func>,
+        target: Target,
+        options: &Options,
+        driver: DriverOptions,
+        launch: &dyn Launch,
+    ) -> Result<Self> {
         let mut times = Times::default();
         let code = match target {
             Target::Interpreter => Code::Interpreted(None),
@@ -81,13 +88,13 @@ impl Variant {
                 let gpu = Gpu::get(ordinal)?;
                 let chip = gpu.chip()?;
                 let compiled = timed(&mut times.compiler, || smalti_gpu::compile(func, &chip, options, launch))?;
-                let ptx = timed(&mut times.compiler, || ptx::print(&compiled.kernel));
-                let load = || cuda::Function::load(gpu, &compiled, &ptx, options.dependent_launch);
+                let ptx = timed(&mut times.compiler, || print(&compiled.kernel, driver));
+                let load = || cuda::Function::load(gpu, &compiled, &ptx, options.dependent_launch, driver.cooperative);
                 let function = timed(&mut times.toolchain, load)?;
                 Code::Cuda(compiled, function)
             }
         };
-        Ok(Self { func: func.clone(), code, times })
+        Ok(Self { func: func.clone(), code, driver, times })
     }
 
     pub(crate) fn admits(&self, launch: &dyn Launch) -> bool {
@@ -103,6 +110,9 @@ impl Variant {
     pub unsafe fn run(&self, launch: &dyn Launch, stream: Stream) -> Result<()> {
         if within(launch.grid(), LARGEST_GRID)?.contains(&0) {
             return Ok(());
+        }
+        if self.driver.cooperative {
+            self.check_cooperation(launch.grid())?;
         }
         // SAFETY: the caller's promise, and each piece of machine code was made from the `Compiled` beside it.
         catch_panics(|| unsafe {
@@ -129,6 +139,25 @@ impl Variant {
         })?
     }
 
+    /// Only a GPU runs all of a grid at once. Elsewhere, a program that waited for a later one would wait for ever.
+    fn check_cooperation(&self, grid: [u32; 3]) -> Result<()> {
+        let may_wait = || self.func.insts_within(self.func.body).iter().any(|&inst| self.func[inst].op == Op::While);
+        if matches!(self.code, Code::Cuda(..)) || grid == [1; 3] || !may_wait() {
+            return Ok(());
+        }
+        Err(Error::Launch("a cooperative launch of a kernel with a `while` loop needs a GPU".into()))
+    }
+
+    /// The shared memory of one block, on a GPU or its simulator.
+    pub fn shared_bytes(&self) -> Option<u32> {
+        Some(self.gpu_code()?.kernel.shared_bytes)
+    }
+
+    /// What the driver made of it.
+    pub fn loaded(&self) -> Option<Resources> {
+        if let Code::Cuda(_, function) = &self.code { Some(function.resources) } else { None }
+    }
+
     /// Whether [`Variant::run`] may ask a launch for its allocations.
     pub fn checks_bounds(&self) -> bool {
         matches!(self.code, Code::Interpreted(_) | Code::Simulated(..))
@@ -146,7 +175,7 @@ impl Variant {
         match (stage, &self.code) {
             (Stage::Tile, _) => Some(self.func.to_string()),
             (Stage::Thread, _) => Some(self.gpu_code()?.kernel.to_string()),
-            (Stage::Ptx, _) => Some(ptx::print(&self.gpu_code()?.kernel)),
+            (Stage::Ptx, _) => Some(print(&self.gpu_code()?.kernel, self.driver)),
             (Stage::C, Code::Cpu(compiled, _)) => Some(compiled.source.clone()),
             (Stage::C, _) => None,
         }
@@ -172,6 +201,16 @@ impl Variant {
 
     pub fn times(&self) -> Times {
         self.times
+    }
+}
+
+/// A kernel that shares out its registers by itself keeps them. The driver's own option for the cap is not used,
+/// because any launch bound overrides that.
+fn print(kernel: &smalti_simt::Kernel, driver: DriverOptions) -> String {
+    let text = ptx::print(kernel);
+    match driver.max_registers.filter(|_| kernel.resident_blocks.is_none()) {
+        Some(count) => text.replacen("\n.maxntid ", &format!("\n.maxnreg {count}\n.maxntid "), 1),
+        None => text,
     }
 }
 

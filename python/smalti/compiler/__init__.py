@@ -1,6 +1,6 @@
-"""Triton's names for the results of compiling. PyTorch imports them whenever there is a `triton`."""
+"""Compiling ahead of a launch, under Triton's names."""
 
 from ..errors import CompilationError
-from .compiler import CompiledKernel
+from .compiler import ASTSource, CompiledKernel, LazyDict, compile, make_backend
 
-__all__ = ["CompilationError", "CompiledKernel"]
+__all__ = ["ASTSource", "CompilationError", "CompiledKernel", "LazyDict", "compile", "make_backend"]

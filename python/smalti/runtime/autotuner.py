@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import math
+import inspect
+import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from .. import _native
-from .._native import CompiledKernel
-from ..errors import CompileTimeAssertionFailure, DeviceError, OutOfResources
-from ..testing import _measure, _quantiles, _torch_on_gpu
-from ..tools.tensor_descriptor import TensorDescriptor
-from .jit import Grid, KernelInterface
+from .. import knobs
+from ..compiler import CompiledKernel
+from ..errors import AutotunerError, OutOfResources, PTXASError
+from . import _trials
+from ._progress import Progress
+from ._trials import UNFIT, Trials
+from .driver import driver
+from .jit import Grid, KernelInterface, MockTensor
 
-__all__ = ["Autotuner", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
+__all__ = ["Autotuner", "Config", "Heuristics", "OutOfResources", "PTXASError", "autotune", "heuristics"]
 
 Arguments = dict[str, Any]
 Rules = Mapping[str, Callable[[Arguments], object]]
 
-# What rules a configuration out. Any other error is the caller's to see.
-_UNFIT = (OutOfResources, CompileTimeAssertionFailure)
-_QUANTILES = (0.5, 0.2, 0.8)
 # NumPy takes longer to name a type than smalti takes to launch.
 _type_name = lru_cache(typed=True)(str)
 
@@ -94,6 +94,9 @@ class Autotuner(KernelInterface):
 
     best_config: Config
     configs_timings: dict[Config, Any]
+    bench_time: float
+    #: The arguments passed by position, by name, for `prune_configs` and `_bench`.
+    nargs: Arguments | None = None
 
     def __init__(
         self,
@@ -114,7 +117,7 @@ class Autotuner(KernelInterface):
     ) -> None:
         self.fn = fn
         self.base_fn: Any = fn
-        while hasattr(self.base_fn, "fn"):
+        while not inspect.isfunction(self.base_fn) and hasattr(self.base_fn, "fn"):
             self.base_fn = self.base_fn.fn
         self.arg_names = arg_names
         self.configs = list(configs) or [Config({})]
@@ -135,50 +138,41 @@ class Autotuner(KernelInterface):
         # The keys whose configuration was only the first to fit. A launch that can be timed chooses again.
         self._untimed: set[tuple[object, ...]] = set()
 
+    @property
+    def do_bench(self) -> Callable[..., Any]:
+        return self._do_bench or driver.active.get_benchmarker()
+
+    @do_bench.setter
+    def do_bench(self, function: Callable[..., Any]) -> None:
+        self._do_bench = function
+
     def run(self, *args: object, grid: Grid, warmup: bool, **kwargs: object) -> CompiledKernel:
-        positional = dict(zip(self.arg_names, args, strict=False))
-        arguments = positional | kwargs
+        config = self.configs[0]
+        if len(self.configs) > 1:
+            key = self._key(dict(zip(self.arg_names, args, strict=False), **kwargs))
+            if key not in self.cache or (key in self._untimed and Trials(self, args, kwargs, grid).can_be_timed()):
+                return self._choose(key, Trials(self, args, kwargs, grid), warmup)
+            config = self.cache[key]
+        self.best_config = config
+        return self._launch(config, args, kwargs, grid, warmup)
 
-        def launch(config: Config, warmup: bool = warmup) -> CompiledKernel:
-            keywords = config.all_kwargs()
-            if clashes := keywords.keys() & kwargs.keys() or config.kwargs.keys() & positional.keys():
-                raise ValueError(f"{', '.join(sorted(clashes))}: set by autotune, so it cannot be passed too")
-            if config.pre_hook:
-                config.pre_hook(arguments | keywords)
-            return self.fn.run(*args, grid=grid, warmup=warmup, **kwargs, **keywords)
+    def warmup(self, *args: object, grid: Grid, **kwargs: object) -> Warmed:  # type: ignore[override]
+        """Compiles every configuration that pruning leaves, and gives those that fit."""
+        trials = Trials(self, tuple(map(MockTensor.wrap_dtype, args)), kwargs, grid)
+        with Progress(f"smalti: compiling {self.base_fn.__name__}") as progress:
+            outcomes = trials.compile(self._candidates(trials, True), progress)
+        kernels = [outcome for outcome in outcomes if not isinstance(outcome, UNFIT)] or outcomes[-1:]
+        for kernel in kernels:
+            if isinstance(kernel, Exception):
+                raise kernel
+        return Warmed(kernel for kernel in kernels if not isinstance(kernel, Exception))
 
-        if len(self.configs) == 1:
-            self.best_config = self.configs[0]
-            return launch(self.configs[0])
-        key = self._key(arguments)
-        config = self.cache.get(key)
-        if config is not None and not (key in self._untimed and self._can_time(arguments)):
-            self.best_config = config
-            return launch(config)
-
-        configs = self._prune(positional, kwargs | {"grid": grid, "warmup": warmup})
-        if warmup:
-            return _first_that_fits(configs, launch)[1]
-        can_time = self._can_time(arguments)
-        if can_time and len(configs) > 1:
-            configs = self._rank(configs, arguments, launch)
-        if config is None:
-            self.pre_hook(arguments | configs[0].all_kwargs(), reset_only=True)
-        config, compiled = _first_that_fits(configs, launch)
-        self.best_config = self.cache[key] = config
-        (self._untimed.discard if can_time else self._untimed.add)(key)
-        return compiled
-
-    def _key(self, arguments: Arguments) -> tuple[object, ...]:
-        values = [arguments[name] for name in self.keys if name in arguments]
-        return (*values, *[_type_name(value.dtype) for value in arguments.values() if hasattr(value, "dtype")])
-
-    def _prune(self, positional: Arguments, kwargs: Arguments) -> list[Config]:
-        configs = self.configs
+    def prune_configs(self, kwargs: Arguments) -> list[Config]:
+        configs, positional = self.configs, self.nargs or {}
         if self.early_config_prune:
             configs = list(self.early_config_prune(configs, positional, **kwargs))
             if not configs:
-                raise ValueError(f"early_config_prune left no configuration of {self.base_fn.__name__}()")
+                raise AutotunerError(f"early_config_prune left no configuration of {self.base_fn.__name__}()")
         if model := self.perf_model:
             top_k = self.configs_top_k
             count = max(int(len(self.configs) * top_k if isinstance(top_k, float) and top_k <= 1 else top_k), 1)
@@ -186,66 +180,66 @@ class Autotuner(KernelInterface):
                 configs = sorted(configs, key=lambda it: model(**positional, **kwargs, **it.all_kwargs()))[:count]
         return configs
 
-    def _can_time(self, arguments: Arguments) -> bool:
-        if _native.gpu_of(list(_leaves(arguments.items()))) is None:
-            return self._do_bench is not None
-        return not ((torch := _torch_on_gpu()) and torch.cuda.is_current_stream_capturing())
+    def _bench(self, *args: object, config: Config, grid: Grid, warmup: bool = False, **kwargs: object) -> Any:
+        """Times one configuration, for subclasses that choose in their own way."""
+        with Progress(f"smalti: tuning {self.base_fn.__name__}") as progress:
+            return Trials(self, args, kwargs, grid).time([config], progress)[config]
 
-    def _rank(self, configs: list[Config], arguments: Arguments, launch: Callable[..., CompiledKernel]) -> list[Config]:
-        """The configurations, fastest first. The arrays are left as they were."""
-        if self.user_defined_pre_hook or self.user_defined_post_hook or any(config.pre_hook for config in configs):
-            # A hook may write to anything, and may have to run before its configuration can be compiled.
-            written = set(arguments)
-        else:
-            written = {*self.reset_to_zero, *self.restore_value}
-            for config in configs:
-                try:
-                    written.update(launch(config, warmup=True)._written)
-                except _UNFIT:
-                    continue
-        leaves = list(_leaves(arguments.items()))
+    def _key(self, arguments: Arguments) -> tuple[object, ...]:
+        values = [arguments[name] for name in self.keys if name in arguments]
+        return (*values, *[_type_name(value.dtype) for value in arguments.values() if hasattr(value, "dtype")])
+
+    def _launch(
+        self, config: Config, args: tuple[object, ...], kwargs: Arguments, grid: Grid, warmup: bool
+    ) -> CompiledKernel:
+        keywords = config.all_kwargs()
+        if clashes := keywords.keys() & kwargs.keys() or config.kwargs.keys() & self.arg_names[: len(args)]:
+            raise ValueError(f"{', '.join(sorted(clashes))}: set by autotune, so it cannot be passed too")
+        if config.pre_hook:
+            config.pre_hook(dict(zip(self.arg_names, args, strict=False)) | kwargs | keywords)
+        return self.fn.run(*args, grid=grid, warmup=warmup, **kwargs, **keywords)
+
+    def _candidates(self, trials: Trials, warmup: bool) -> list[Config]:
+        self.nargs = dict(zip(self.arg_names, trials.args, strict=False))
         try:
-            backup = _save(leaves, list(written))
-        except DeviceError as error:
-            warnings.warn(f"{self.base_fn.__name__}() is not tuned: its outputs cannot be saved: {error}", stacklevel=3)
-            return configs
-        gpu = _native.gpu_of(leaves)
-        try:
-            timings = {
-                config: self._time(partial(launch, config), arguments | config.all_kwargs(), backup, gpu)
-                for config in configs
-            }
+            return list(self.prune_configs(trials.kwargs | {"grid": trials.grid, "warmup": warmup}))
         finally:
-            backup.restore()
-        self.configs_timings = timings
-        return sorted(configs, key=lambda config: timings[config][0])
+            self.nargs = None
 
-    def _time(
-        self, launch: Callable[[], object], arguments: Arguments, backup: _native.Backup, gpu: int | None
-    ) -> Sequence[float]:
-        def prepare() -> None:
-            backup.restore()
-            self.pre_hook(arguments)
+    def _choose(self, key: tuple[object, ...], trials: Trials, warmup: bool) -> CompiledKernel:
+        configs = self._candidates(trials, warmup)
+        if warmup:
+            return trials.first_that_fits(configs, warmup)[1]
+        can_time = trials.can_be_timed()
+        if len(configs) > 1 and (can_time or trials.gpu is not None):
+            configs = self._rank(key, configs, trials, can_time)
+        if key not in self.cache:
+            self.pre_hook(trials.arguments | configs[0].all_kwargs(), reset_only=True)
+        config, compiled = trials.first_that_fits(configs)
+        self.best_config = self.cache[key] = config
+        (self._untimed.discard if can_time else self._untimed.add)(key)
+        return compiled
 
-        def trial() -> None:
+    def _rank(self, key: object, configs: list[Config], trials: Trials, can_time: bool) -> list[Config]:
+        """The configurations, fastest first, if their timings are on disk or can be taken."""
+        name, began, on_disk = self.base_fn.__name__, time.monotonic(), trials.disk_key(key, configs)
+        timings = _trials.recall(on_disk, configs) if on_disk else None
+        if timings is None:
+            if not can_time:
+                return configs
             try:
-                launch()
-            except Exception as error:
-                self.post_hook(arguments, exception=error)
-                raise
-            self.post_hook(arguments, exception=None)
-
-        def prepared_trial() -> None:
-            prepare()
-            trial()
-
-        try:
-            if self._do_bench:
-                timing = self._do_bench(prepared_trial, quantiles=_QUANTILES)
-                return timing if isinstance(timing, Sequence) else [timing]
-            return _quantiles(_measure(trial, prepare, self.num_warmups or 25, self.num_reps or 100, gpu), _QUANTILES)
-        except _UNFIT:
-            return [math.inf] * len(_QUANTILES)
+                with Progress(f"smalti: tuning {name}") as progress:
+                    timings = trials.time(configs, progress)
+            except _trials.Unsaved as error:
+                warnings.warn(f"{name}() is not tuned: its outputs cannot be saved: {error}", stacklevel=4)
+                return configs
+            if on_disk:
+                _trials.remember(on_disk, configs, timings)
+        self.configs_timings, self.bench_time = timings, time.monotonic() - began
+        configs = sorted(configs, key=lambda config: timings[config][0])
+        if knobs.autotuning.print:
+            print(f"smalti tuned {name}() for {key} in {self.bench_time:.2f} s, and chose {configs[0]}")
+        return configs
 
     def _reset(self, arguments: Arguments, reset_only: bool = False) -> None:
         for name in self.reset_to_zero:
@@ -258,36 +252,11 @@ class Autotuner(KernelInterface):
                 raise TypeError(f"reset_to_zero takes PyTorch tensors and NumPy arrays, and `{name}` is neither")
 
 
-def _first_that_fits(
-    configs: list[Config], launch: Callable[[Config], CompiledKernel]
-) -> tuple[Config, CompiledKernel]:
-    """Launches once. If no configuration fits, the error is the last one's."""
-    for config in configs[:-1]:
-        try:
-            return config, launch(config)
-        except _UNFIT:
-            continue
-    return configs[-1], launch(configs[-1])
+class Warmed(list[CompiledKernel]):
+    """The kernels of some configurations. It has the attributes of the first."""
 
-
-def _save(leaves: list[tuple[str, object]], names: list[str]) -> _native.Backup:
-    try:
-        return _native.Backup(leaves, names)
-    except DeviceError:
-        if not (torch := _torch_on_gpu()):
-            raise
-    # PyTorch keeps the memory that it has freed.
-    torch.cuda.empty_cache()
-    return _native.Backup(leaves, names)
-
-
-def _leaves(arguments: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
-    """Opens tuples and descriptors, and keeps the parameter's name with each part."""
-    for name, value in arguments:
-        if isinstance(value, tuple):
-            yield from _leaves((name, item) for item in value)
-        else:
-            yield name, value.base if isinstance(value, TensorDescriptor) else value
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self[0], name)
 
 
 def autotune(
@@ -307,8 +276,8 @@ def autotune(
     """Picks one of `configs` for each set of values of the arguments named in `key`, and of array types.
 
     On a GPU, or when given a `do_bench`, it times them all, each on the arrays as they were passed. Elsewhere it takes
-    the first that fits. Either way the arrays end as one launch would leave them. The parameters are Triton's;
-    `use_cuda_graph` and `cache_results` have no effect.
+    the first that fits. Either way the arrays end as one launch would leave them. Timings are kept on disk; those of
+    a `do_bench` only with `cache_results`. The parameters are Triton's, and `use_cuda_graph` has no effect.
     """
     hooks = (reset_to_zero, restore_value, pre_hook, post_hook)
     return lambda fn: Autotuner(

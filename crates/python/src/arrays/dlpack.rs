@@ -2,14 +2,16 @@
 //!
 //! The capsule is only borrowed: it is kept until the launch returns, and then frees what it holds.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::slice;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 use smalti_front::DType;
-use smalti_runtime::Target;
+use smalti_runtime::{Stream, Target};
 
 use super::{Array, Extent, FLOATS, Place, SIGNED, UNSIGNED, sized, span, torch};
 
@@ -48,7 +50,58 @@ struct Versioned {
     tensor: Tensor,
 }
 
+/// `DLPackExchangeAPI`, in major version 1: C functions that tell of a library's arrays with no Python object made.
+#[repr(C)]
+pub struct Exchange {
+    version: [u32; 2],
+    /// An older table, and three functions that manage tensors.
+    unused: [usize; 4],
+    view: Option<unsafe extern "C" fn(*mut PyObject, *mut Tensor) -> c_int>,
+    current_stream: unsafe extern "C" fn(i32, i32, *mut usize) -> c_int,
+}
+
+impl Exchange {
+    pub fn of(class: &Bound<'_, PyAny>) -> Option<&'static Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
+        let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?;
+        // SAFETY: every version of the table starts with its number, and the protocol keeps it for the whole process.
+        unsafe { (table.cast::<u32>().read() == 1).then(|| table.cast().as_ref()) }
+    }
+
+    /// The address, type and place of an array. Whatever is unusual about it is left for slower means to explain.
+    ///
+    /// # Safety
+    /// The table is that of the array's class.
+    #[inline(always)]
+    pub unsafe fn view(&self, array: &Bound<'_, PyAny>) -> Option<(u64, DType, Place)> {
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: the caller's promise. The function fills the structure, or else raises an exception.
+        let tensor = unsafe {
+            if self.view?(array.as_ptr(), tensor.as_mut_ptr()) != 0 {
+                pyo3::ffi::PyErr_Clear();
+                return None;
+            }
+            tensor.assume_init_ref()
+        };
+        let place = match tensor.device {
+            _ if tensor.data.is_null() => return None,
+            [CPU, _] => Place::Host,
+            [CUDA, ordinal @ (0..)] => Place::On(Target::Cuda(ordinal as u32)),
+            _ => return None,
+        };
+        Some((tensor.data as u64 + tensor.byte_offset, tensor.element()?, place))
+    }
+
+    pub fn current_stream(&self, py: Python<'_>, ordinal: u32) -> PyResult<Stream> {
+        let mut stream = 0;
+        // SAFETY: the function writes one handle, or else raises an exception.
+        let status = unsafe { (self.current_stream)(CUDA, ordinal as i32, &mut stream) };
+        if status == 0 { Ok(Stream(stream)) } else { Err(PyErr::fetch(py)) }
+    }
+}
+
 impl Tensor {
+    #[inline]
     fn element(&self) -> Option<DType> {
         match (self.code, u32::from(self.bits), self.lanes) {
             (0, bits, 1) => sized(SIGNED, bits),

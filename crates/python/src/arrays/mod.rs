@@ -47,6 +47,7 @@ enum Extent<'py> {
 
 impl<'py> Array<'py> {
     /// Gives nothing if `object` is no array.
+    #[inline(always)]
     pub fn of(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         if let Some(torch) = torch::Torch::get(object.py())
             && torch.is_tensor(object)
@@ -114,8 +115,11 @@ const ELEMENTS: [(&str, DType); 15] = [
     ("uint64", DType::UINT64),
 ];
 
+/// A family's widths double up to 64 bits.
+#[inline]
 fn sized(family: &[DType], bits: u32) -> Option<DType> {
-    family.iter().copied().find(|dtype| dtype.bits() == bits)
+    let halvings = 6u32.checked_sub(bits.trailing_zeros()).filter(|_| bits.is_power_of_two())?;
+    family.iter().rev().nth(halvings as usize).copied()
 }
 
 const SIGNED: &[DType] = &[DType::INT8, DType::INT16, DType::INT32, DType::INT64];

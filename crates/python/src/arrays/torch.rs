@@ -11,11 +11,15 @@ use pyo3::types::PyType;
 use smalti_front::DType;
 use smalti_runtime::{Gpu, Stream, Target};
 
+use super::dlpack::Exchange;
 use super::{Array, ELEMENTS, Extent, Place, imported};
 
 pub struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyType>,
+    parameter: Py<PyType>,
+    /// PyTorch has had it since 2.11.
+    exchange: Option<&'static Exchange>,
     elements: Vec<(Py<PyAny>, DType)>,
     /// Builds without CUDA have none.
     raw_stream: Option<Py<PyAny>>,
@@ -23,6 +27,7 @@ pub struct Torch {
 }
 
 impl Torch {
+    #[inline]
     pub fn get(py: Python<'_>) -> Option<&'static Self> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || Self::find(py).ok_or(())).ok()
@@ -31,17 +36,40 @@ impl Torch {
     fn find(py: Python<'_>) -> Option<Self> {
         let module = imported(intern!(py, "torch"))?;
         let tensor = module.getattr("Tensor").ok()?.cast_into().ok()?.unbind();
+        let parameter = module.getattr("nn").ok()?.getattr("Parameter").ok()?.cast_into().ok()?.unbind();
+        let exchange = Exchange::of(&module.getattr("Tensor").ok()?);
         let elements = ELEMENTS.iter().filter_map(|&(name, dtype)| Some((module.getattr(name).ok()?.unbind(), dtype)));
         let elements = elements.collect();
         let raw_stream = module.getattr("_C").ok()?.getattr("_cuda_getCurrentRawStream").ok().map(Bound::unbind);
-        Some(Self { module: module.unbind(), tensor, elements, raw_stream, cuda_started: PyOnceLock::new() })
+        Some(Self {
+            module: module.unbind(),
+            tensor,
+            parameter,
+            exchange,
+            elements,
+            raw_stream,
+            cuda_started: PyOnceLock::new(),
+        })
     }
 
     pub fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
         crate::is_of_class(object, &self.tensor)
     }
 
+    #[inline(always)]
     pub(super) fn array<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+        // A subclass may give its attributes a meaning of its own.
+        let is_plain =
+            [&self.tensor, &self.parameter].iter().any(|class| class.as_ptr() == tensor.get_type_ptr().cast());
+        // SAFETY: the exchange is that of the tensor's class.
+        let seen = self.exchange.filter(|_| is_plain).and_then(|exchange| unsafe { exchange.view(tensor) });
+        let (address, element, place) = seen.map_or_else(|| self.ask(tensor), Ok)?;
+        let extent = Extent::Later(storage, OnceCell::new());
+        Ok(Array { address, element, place, read_only: false, owner: tensor.clone(), extent })
+    }
+
+    #[inline(never)]
+    fn ask(&self, tensor: &Bound<'_, PyAny>) -> PyResult<(u64, DType, Place)> {
         let py = tensor.py();
         let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
             let is_only_gpu = Gpu::count().is_ok_and(|count| count == 1);
@@ -67,8 +95,7 @@ impl Torch {
                 "the tensor has elements but no memory: it is fake, or its storage was freed",
             ));
         }
-        let extent = Extent::Later(storage, OnceCell::new());
-        Ok(Array { address, element, place, read_only: false, owner: tensor.clone(), extent })
+        Ok((address, element, place))
     }
 
     /// Asking for a stream or a device would start CUDA.
@@ -90,9 +117,12 @@ fn storage(tensor: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
 
 /// PyTorch's current stream on a GPU, if the program uses PyTorch's CUDA side; otherwise the default stream.
 pub fn current_stream(py: Python<'_>, ordinal: u32) -> PyResult<Stream> {
-    match Torch::get(py).filter(|torch| torch.uses_cuda(py)).and_then(|torch| torch.raw_stream.as_ref()) {
-        Some(raw_stream) => raw_stream.bind(py).call1((ordinal,))?.extract().map(Stream),
-        None => Ok(Stream::default()),
+    match Torch::get(py).filter(|torch| torch.uses_cuda(py)) {
+        Some(Torch { exchange: Some(exchange), .. }) => exchange.current_stream(py, ordinal),
+        Some(Torch { raw_stream: Some(raw_stream), .. }) => {
+            raw_stream.bind(py).call1((ordinal,))?.extract().map(Stream)
+        }
+        _ => Ok(Stream::default()),
     }
 }
 

@@ -3,8 +3,9 @@
 use std::ffi::{CString, c_void};
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId, CUtensorMap};
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUlaunchAttributeID as AttributeId, CUtensorMap};
 use smallvec::SmallVec;
+use smalti_gpu::Compiled;
 use smalti_simt::{Architecture, Argument, Swizzle, TensorMap};
 
 use super::{Gpu, Stream, call, module};
@@ -13,18 +14,44 @@ use crate::{Error, Result};
 /// A kernel must ask before it uses more shared memory than this.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
+/// The options that change how a kernel is assembled and started, and not its instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct DriverOptions {
+    /// All of the grid's programs run at once, so any may wait for any other.
+    pub cooperative: bool,
+    /// For each thread.
+    pub max_registers: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Resources {
+    /// A `CUfunction`, which any thread may use.
+    pub handle: usize,
+    /// For each thread, as is `local_bytes`, which holds what was spilled.
+    pub registers: u32,
+    pub local_bytes: u32,
+}
+
 pub struct Function {
     gpu: &'static Gpu,
-    /// A `CUfunction`, which any thread may use.
-    handle: usize,
+    pub resources: Resources,
     threads: u32,
     shared_bytes: u32,
     cluster: u32,
     dependent_launch: bool,
+    cooperative: bool,
 }
 
 impl Function {
-    pub fn load(gpu: &'static Gpu, compiled: &smalti_gpu::Compiled, ptx: &str, dependent_launch: bool) -> Result<Self> {
+    pub fn load(
+        gpu: &'static Gpu,
+        compiled: &Compiled,
+        ptx: &str,
+        dependent_launch: bool,
+        cooperative: bool,
+    ) -> Result<Self> {
         let (threads, shared_bytes) = (compiled.kernel.threads, compiled.kernel.shared_bytes);
         // Only Hopper's code waits for the kernel before it.
         let dependent_launch = dependent_launch && compiled.kernel.architecture == Architecture::Sm90;
@@ -36,12 +63,22 @@ impl Function {
             // SAFETY: the module is loaded in the current context, and the symbol ends in a NUL.
             unsafe { call!(cuModuleGetFunction(&mut handle, module, symbol.as_ptr()))? };
             if shared_bytes > DEFAULT_SHARED_BYTES {
-                let most = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                let most = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                 // SAFETY: the handle is the one just given.
                 unsafe { call!(cuFuncSetAttribute(handle, most, shared_bytes as i32))? };
             }
-            let (handle, cluster) = (handle as usize, compiled.kernel.cluster);
-            Ok(Self { gpu, handle, threads, shared_bytes, cluster, dependent_launch })
+            let attribute = |which| {
+                let mut value = 0;
+                // SAFETY: the call writes one integer.
+                unsafe { call!(cuFuncGetAttribute(&mut value, which, handle)) }.map(|()| value as u32)
+            };
+            let resources = Resources {
+                handle: handle as usize,
+                registers: attribute(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
+                local_bytes: attribute(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?,
+            };
+            let cluster = compiled.kernel.cluster;
+            Ok(Self { gpu, resources, threads, shared_bytes, cluster, dependent_launch, cooperative })
         })
     }
 
@@ -57,8 +94,9 @@ impl Function {
         stream: Stream,
     ) -> Result<()> {
         self.gpu.in_context(|| {
-            let (mut words, mut maps) = (SmallVec::<[u64; 32]>::new(), SmallVec::<[(usize, CUtensorMap); 4]>::new());
-            for argument in arguments {
+            let (mut words, mut maps) = (SmallVec::<[u64; 64]>::new(), SmallVec::<[(usize, CUtensorMap); 4]>::new());
+            // Unlike a `for`, this runs through each part of a chain in a loop of its own.
+            arguments.into_iter().try_for_each(|argument| {
                 words.push(match argument {
                     Argument::Bits(bits) => bits,
                     Argument::TensorMap(map) => {
@@ -66,39 +104,58 @@ impl Function {
                         0
                     }
                 });
-            }
+                Ok::<_, Error>(())
+            })?;
             // The driver reads as many bytes as a parameter has, which on a little-endian host are the low ones.
-            let mut parameters: SmallVec<[*mut c_void; 32]> =
-                words.iter_mut().map(|word| ptr::from_mut(word).cast()).collect();
+            let mut parameters = SmallVec::<[*mut c_void; 64]>::new();
+            parameters.extend(words.iter_mut().map(|word| ptr::from_mut(word).cast()));
             for (position, map) in &mut maps {
                 parameters[*position] = ptr::from_mut(map).cast();
             }
-            let mut attributes = self.attributes();
-            let config = sys::CUlaunchConfig {
-                gridDimX: grid[0],
-                gridDimY: grid[1],
-                gridDimZ: grid[2],
-                blockDimX: self.threads,
-                blockDimY: 1,
-                blockDimZ: 1,
-                sharedMemBytes: self.shared_bytes,
-                hStream: stream.0 as sys::CUstream,
-                attrs: if attributes.is_empty() { ptr::null_mut() } else { attributes.as_mut_ptr() },
-                numAttrs: attributes.len() as u32,
-            };
-            let function = self.handle as sys::CUfunction;
-            // SAFETY: the caller's promise. The driver copies the parameters and attributes before it returns.
-            unsafe { call!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), ptr::null_mut())) }
+            // SAFETY: the caller's promise.
+            unsafe { self.start(grid, parameters.as_mut_ptr(), stream.0 as sys::CUstream) }
         })
     }
 
-    fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+    /// # Safety
+    /// As for [`Self::launch`], and the context is current.
+    unsafe fn start(&self, [x, y, z]: [u32; 3], parameters: *mut *mut c_void, stream: sys::CUstream) -> Result<()> {
+        let (function, threads, shared) = (self.resources.handle as sys::CUfunction, self.threads, self.shared_bytes);
+        if !self.dependent_launch && !self.cooperative && self.cluster == 1 {
+            // SAFETY: the caller's promise. This call takes a little less time than the general one.
+            return unsafe {
+                call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, parameters, ptr::null_mut()))
+            };
+        }
+        let mut attributes = self.attributes();
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared,
+            hStream: stream,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
+        // SAFETY: the caller's promise. The driver copies the parameters and attributes before it returns.
+        unsafe { call!(cuLaunchKernelEx(&config, function, parameters, ptr::null_mut())) }
+    }
+
+    fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 3]> {
         let blank =
             |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
         let mut attributes = SmallVec::new();
         if self.dependent_launch {
             let mut attribute = blank(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
             attribute.value.programmaticStreamSerializationAllowed = 1;
+            attributes.push(attribute);
+        }
+        if self.cooperative {
+            let mut attribute = blank(AttributeId::CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+            attribute.value.cooperative = 1;
             attributes.push(attribute);
         }
         if self.cluster > 1 {

@@ -14,6 +14,7 @@ use smalti_gpu::Chip;
 use smalti_simt::Architecture;
 
 pub(crate) use function::Function;
+pub use function::{DriverOptions, Resources};
 
 use crate::{Error, Result};
 
@@ -25,10 +26,13 @@ macro_rules! call {
 }
 use call;
 
+#[inline]
 fn check(call: &'static str, status: CUresult) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS {
-        return Ok(());
-    }
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, status)) }
+}
+
+#[cold]
+fn failure(call: &'static str, status: CUresult) -> Error {
     let (mut name, mut text) = (ptr::null(), ptr::null());
     // SAFETY: the driver is loaded, since it gave the status. It returns static strings, or null.
     let [name, text] = unsafe {
@@ -36,7 +40,7 @@ fn check(call: &'static str, status: CUresult) -> Result<()> {
         sys::cuGetErrorString(status, &mut text);
         [name, text].map(|words: *const c_char| if words.is_null() { c"unknown" } else { CStr::from_ptr(words) })
     };
-    Err(Error::Driver { call, reason: format!("{} ({})", text.to_string_lossy(), name.to_string_lossy()) })
+    Error::Driver { call, reason: format!("{} ({})", text.to_string_lossy(), name.to_string_lossy()) }
 }
 
 /// A CUDA stream, by its handle. The default is the device's legacy default stream.

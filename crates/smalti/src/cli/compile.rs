@@ -5,14 +5,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use smalti_ir::Func;
 use smalti_ir::launch::PlainLaunch;
-use smalti_ir::{Func, Scalar};
-use smalti_runtime::{Kernel, Stage, Target, options_from_environment};
+use smalti_runtime::{Kernel, Stage, Target, options_from_environment, sample_launch};
 
 use super::Outcome;
-
-/// A size at which no fast path is missed for being too small or too large.
-const SAMPLE_SIZE: u64 = 4096;
 
 #[derive(Args)]
 pub struct Request {
@@ -60,7 +57,7 @@ pub fn compile(request: &Request) -> Outcome {
     let source = fs::read_to_string(&request.file).map_err(|error| format!("cannot read {file}: {error}"))?;
     let name = request.kernel.as_deref().map_or_else(|| only_kernel(&source), Ok)?;
     let func = smalti_front::compile_module(&file, &source, name, &smalti_front::parse_signature(&request.signature)?)?;
-    let launch = sample_launch(&func, request)?;
+    let launch = launch_of(&func, request)?;
 
     let mut options = options_from_environment()?;
     (options.warps, options.stages) = (request.num_warps, request.num_stages.max(1));
@@ -105,28 +102,16 @@ fn only_kernel(source: &str) -> Outcome<&str> {
     }
 }
 
-/// Code is always made for a launch. This one's arrays lie far apart, and nothing divides by more than is promised.
-fn sample_launch(func: &Func, request: &Request) -> Outcome<PlainLaunch> {
-    let mut launch = PlainLaunch { grid: [1; 3], ..PlainLaunch::default() };
+/// Code is always made for a launch.
+fn launch_of(func: &Func, request: &Request) -> Outcome<PlainLaunch> {
+    let mut launch = PlainLaunch { grid: [1; 3], ..sample_launch(func) };
     launch.grid.get_mut(..request.grid.len()).ok_or("a grid has at most three axes")?.copy_from_slice(&request.grid);
-    let types: Vec<_> = func[func.body].params.iter().map(|&value| func.ty(value).elem).collect();
-    for (index, (param, &ty)) in func.params.iter().zip(&types).enumerate() {
-        let (start, divisor) = ((index as u64 + 1) << 40, u64::from(param.divisor));
-        launch.arguments.push(match ty {
-            Scalar::Ptr if divisor >= 16 => start,
-            Scalar::Ptr => start + 8,
-            _ if ty.is_float() => ty.from_f64(1.0),
-            _ if divisor > 1 => ty.truncate(SAMPLE_SIZE.max(divisor)),
-            _ => ty.truncate(SAMPLE_SIZE - 1),
-        });
-        launch.allocations.push((ty == Scalar::Ptr).then(|| start..start + (1 << 30)));
-    }
     for given in &request.values {
         let (name, text) = given.split_once('=').ok_or_else(|| format!("--values takes NAME=NUMBER, not `{given}`"))?;
         let (name, text) = (name.trim(), text.trim());
         let index = func.params.iter().position(|param| param.name == name);
         let index = index.ok_or_else(|| format!("`{name}` is not a run-time argument of `{}`", func.name))?;
-        let (ty, divisor) = (types[index], func.params[index].divisor);
+        let (ty, divisor) = (func.ty(func[func.body].params[index]).elem, func.params[index].divisor);
         let suits = |value: &i64| ty.is_int() && crate::fits(ty, *value) && value % i64::from(divisor) == 0;
         let bits = match ty.is_float() {
             true => text.parse().ok().map(|value| ty.from_f64(value)),

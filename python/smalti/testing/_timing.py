@@ -1,4 +1,4 @@
-"""Timing, under Triton's names."""
+"""Timing a function."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from . import _native
-
-__all__ = ["do_bench"]
+from .. import _native
 
 Call = Callable[[], object]
 
 # Several times the L2 cache of any supported GPU.
 _FLUSH_BYTES = 256 << 20
 _MOST_RUNS = 10_000
+_REPLAYS = 10
 _SUMMARIES: dict[str, Callable[[list[float]], float | list[float]]] = {
     "min": min,
     "max": max,
@@ -38,21 +37,68 @@ def do_bench(
     The result is the `quantiles`, if there are any, and otherwise the "min", "max", "mean", "median" or "all" of the
     times. The tensors of `grad_to_none` lose their gradients before each run.
     """
+    summarize = _summary(quantiles, return_mode)
+    return summarize(_measure(fn, _dropping_gradients(grad_to_none), warmup, rep))
+
+
+def do_bench_cudagraph(
+    fn: Call,
+    rep: float = 20,
+    grad_to_none: Iterable[Any] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> float | list[float]:
+    """Like `do_bench`, but it replays a CUDA graph of about `rep` ms of calls, so that launching costs nothing.
+
+    Without a GPU there is nothing to capture, and it is `do_bench`.
+    """
+    summarize, prepare = _summary(quantiles, return_mode), _dropping_gradients(grad_to_none)
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_available()):
+        return summarize(_measure(fn, prepare, 0, rep))
+
+    def calls(count: int) -> None:
+        for _ in range(count):
+            prepare()
+            fn()
+
+    def timed(work: Call) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    # The inputs may still be in the making on the caller's stream.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        calls(1)
+        count = min(max(int(rep / max(timed(lambda: calls(5)) / 5, 1e-3)), 1), _MOST_RUNS)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            calls(count)
+        return summarize([timed(graph.replay) / count for _ in range(_REPLAYS)])
+
+
+def _summary(quantiles: Sequence[float] | None, return_mode: str) -> Callable[[list[float]], float | list[float]]:
     if return_mode not in _SUMMARIES:
         raise ValueError(f"return_mode must be one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
-    if not all(0 <= quantile <= 1 for quantile in quantiles or ()):
+    if quantiles is None:
+        return _SUMMARIES[return_mode]
+    if not all(0 <= quantile <= 1 for quantile in quantiles):
         raise ValueError(f"quantiles must be from 0 to 1, not {quantiles}")
+    return lambda times: _quantiles(times, quantiles)[0] if len(quantiles) == 1 else _quantiles(times, quantiles)
+
+
+def _dropping_gradients(grad_to_none: Iterable[Any] | None) -> Call:
     tensors = list(grad_to_none or ())
 
-    def drop_gradients() -> None:
+    def drop() -> None:
         for tensor in tensors:
             tensor.grad = None
 
-    times = _measure(fn, drop_gradients, warmup, rep)
-    if quantiles is None:
-        return _SUMMARIES[return_mode](times)
-    found = _quantiles(times, quantiles)
-    return found[0] if len(found) == 1 else found
+    return drop
 
 
 def _quantiles(times: list[float], quantiles: Sequence[float]) -> list[float]:
