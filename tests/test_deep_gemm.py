@@ -2,7 +2,6 @@
 
 import random
 import re
-import subprocess
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from conftest import ROOT, Target, needs_gpu
 from smalti import deep_gemm
 from smalti._native import GemmCall, library_compilations
 from smalti.deep_gemm._settings import Settings
-from test_ptxas import PTXAS
+from test_ptxas import PTXAS, assemble_ptx
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 UNTOUCHED = -7.0
@@ -335,9 +334,7 @@ def test_all_m_take_few_compilations(full_chip):
 def test_model_shapes_get_the_fast_schedule(full_chip, tmp_path, shape):
     schedule, remarks, ptx = empty_call(*shape).compile()
     assert not remarks and "specialized" in schedule and ("storers" in schedule or "split-k" in schedule)
-    (tmp_path / "gemm.ptx").write_text(ptx)
-    log = subprocess.run([PTXAS, "-arch=sm_90a", "-v", "gemm.ptx"], cwd=tmp_path, capture_output=True, text=True).stderr
-    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log, log
+    assemble_ptx(ptx, tmp_path)
 
 
 BAD_ARGUMENTS = [

@@ -14,6 +14,17 @@ PTXAS = FROM_WHEEL[0] if FROM_WHEEL else shutil.which("ptxas")
 pytestmark = pytest.mark.skipif(not PTXAS, reason="no ptxas: install nvidia-cuda-nvcc")
 
 
+def assemble_ptx(ptx, folder):
+    (folder / "kernel.ptx").write_text(ptx)
+    architecture = re.search(r"\.target (\w+)", ptx)[1]
+    command = [PTXAS, f"--gpu-name={architecture}", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    log = done.stdout + done.stderr
+    assert done.returncode == 0, log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert not re.search("serialized|Performance Loss|ignored", log), log
+
+
 class CompileOnly:
     def __init__(self, kernel):
         self.kernel = kernel
@@ -31,13 +42,7 @@ def assemble(plain, monkeypatch, tmp_path):
     def run(launcher, *args, **config):
         monkeypatch.setattr(plain, f"{launcher}_kernel", CompileOnly(getattr(plain, f"{launcher}_kernel")))
         ptx = getattr(plain, launcher)(*args, **config).asm["ptx"]
-        (tmp_path / "kernel.ptx").write_text(ptx)
-        command = [PTXAS, "--gpu-name=sm_90a", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        log = done.stdout + done.stderr
-        assert done.returncode == 0, log
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
-        assert not re.search("serialized|Performance Loss|ignored", log), log
+        assemble_ptx(ptx, tmp_path)
         return ptx
 
     return run

@@ -24,6 +24,7 @@ use self::lower::{Context, Lowered};
 use self::options::Feature;
 pub use self::options::{Chip, Features, Options, UnknownFeature};
 use self::plan::{Plan, memory};
+use self::rewrite::roll;
 pub use self::schedule::{Remark, Schedule};
 use self::structure::Structure;
 
@@ -86,6 +87,11 @@ pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch)
     if chip.architecture != Architecture::Sm90 {
         options = options.before_hopper();
     }
+    let rolled = roll::roll_huge_tiles(func, &mut oracle);
+    if rolled.is_some() {
+        options.warps = options.warps.max(roll::SLICE_WARPS);
+    }
+    let func = rolled.as_ref().unwrap_or(func);
     let (mut sacrifices, mut given_up) = (SACRIFICES.into_iter(), Vec::new());
     loop {
         let feature = match attempt(func, &chip, &options, &mut oracle) {

@@ -1,6 +1,7 @@
-//! Rewrites of the tile IR that pay only beside tensor cores.
+//! Rewrites of the tile IR that pay only on a GPU.
 
 mod late_scale;
+pub mod roll;
 mod skew;
 
 use std::borrow::Cow;
