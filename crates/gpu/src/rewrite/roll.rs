@@ -32,7 +32,8 @@ pub fn roll_huge_tiles(func: &Func, oracle: &mut Oracle) -> Option<Func> {
     cuts.first()?;
     let (structure, facts) = (Structure::of(func), AxisFacts::of(func));
     let (accesses, mut rolled, mut has_changed) = (alias::accesses(&structure), func.clone(), false);
-    for cut in cuts {
+    // The last go first, so that they can still slice the reductions that they use.
+    for cut in cuts.into_iter().rev() {
         let mut loads = Vec::new();
         let Some(insts) = roll(&mut rolled, cut, &mut loads) else { continue };
         if loads.iter().all(|&load| reads_the_same(&structure, &facts, &accesses, oracle, load, cut.root)) {
@@ -77,7 +78,8 @@ fn reads_the_same(
     let is_one_row = (0..ty.rank()).any(|axis| facts.contiguity(pointer, axis) as usize == ty.elements());
     accesses.iter().filter(|write| write.writes).all(|write| {
         let is_between = structure.may_precede(load, write.inst) && structure.may_precede(write.inst, root);
-        let is_in_place = is_one_row && func[root].args[0] == pointer && structure.block_of(load) == structure.block_of(root);
+        let is_in_place =
+            is_one_row && func[root].args[0] == pointer && structure.block_of(load) == structure.block_of(root);
         let matters = if write.inst == root { !is_in_place } else { is_between };
         !matters || !alias::may_alias(oracle, read, write)
     })
@@ -121,11 +123,15 @@ fn combine_tiles(mut builder: Builder, region: Block, tiles: &[Value]) -> Values
     let (region, shape) = (builder.func[region].clone(), builder.func.ty(tiles[0]).shape.clone());
     let mut map: FxHashMap<Value, Value> = region.params.iter().copied().zip(tiles.iter().copied()).collect();
     let tiles_of = |builder: &mut Builder, map: &FxHashMap<Value, Value>, scalars: &[Value]| -> Values {
-        scalars.iter().map(|scalar| map.get(scalar).copied().unwrap_or_else(|| builder.broadcast(*scalar, &shape))).collect()
+        scalars
+            .iter()
+            .map(|scalar| map.get(scalar).copied().unwrap_or_else(|| builder.broadcast(*scalar, &shape)))
+            .collect()
     };
     for &inst in &region.insts {
         let data = builder.func[inst].clone();
-        let (args, ty) = (tiles_of(&mut builder, &map, &data.args), Type::tile(builder.func.ty(data.results[0]).elem, &shape));
+        let (args, ty) =
+            (tiles_of(&mut builder, &map, &data.args), Type::tile(builder.func.ty(data.results[0]).elem, &shape));
         let is_hint = matches!(data.op, Op::MultipleOf(_) | Op::Contiguous(_));
         map.insert(data.results[0], if is_hint { args[0] } else { builder.value(data.op, &args, ty) });
     }
@@ -156,7 +162,10 @@ impl Slicer<'_, '_> {
             Op::Const(_) | Op::Iota => None,
             Op::Broadcast => from.get(axis).is_some_and(|&size| size > 1).then_some(axis),
             Op::Permute(order) => Some(order[axis].into()),
-            Op::Reshape => Some((0..from.len()).find(|&a| (from[a], inside(&from, a)) == (whole.shape[axis], inside(&whole.shape, axis)))?),
+            Op::Reshape => Some(
+                (0..from.len())
+                    .find(|&a| (from[a], inside(&from, a)) == (whole.shape[axis], inside(&whole.shape, axis)))?,
+            ),
             &Op::Reduce { axis: gone } => Some(axis + usize::from(axis >= gone.into())),
             Op::Load(hints) if !hints.volatile => {
                 self.loads.push(inst);
@@ -173,14 +182,16 @@ impl Slicer<'_, '_> {
         self.builder.loc = data.loc;
         let slice = match data.op {
             Op::Iota => {
-                let (within, start) = (self.builder.value(Op::Iota, &[], ty), self.builder.broadcast(self.start, &[self.size]));
+                let (within, start) =
+                    (self.builder.value(Op::Iota, &[], ty), self.builder.broadcast(self.start, &[self.size]));
                 self.builder.binary(BinaryOp::Add, start, within)
             }
             // A promise about runs need not hold for the part of one that a slice starts with.
             Op::MultipleOf(_) | Op::Contiguous(_) => args[0],
             op => {
                 let func = &mut *self.builder.func;
-                let regions: Vec<Block> = data.regions.iter().map(|&region| clone_block(func, region, &mut FxHashMap::default())).collect();
+                let regions: Vec<Block> =
+                    data.regions.iter().map(|&region| clone_block(func, region, &mut FxHashMap::default())).collect();
                 let types: Vec<Type> = data.results.iter().map(|&result| ty.with_elem(func.ty(result).elem)).collect();
                 let copy = self.builder.inst(op, &args, &regions, &types);
                 self.builder.func[copy].results[position]
