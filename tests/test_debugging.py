@@ -88,3 +88,23 @@ def test_programs_do_not_wait_for_one_that_failed(debug):
 
     with pytest.raises(smalti.KernelFault, match="the fourth"):
         kernel[(4096,)](torch.zeros(1, dtype=torch.int32))
+
+
+@smalti.jit
+def add_small(a, b):
+    if a > 0:
+        assert a + b < 100, "too large"
+    return a + b
+
+
+def test_an_assertion_in_a_combining_function(debug):
+    @smalti.jit
+    def kernel(p):
+        i = tl.arange(0, 32)
+        tl.store(p + i, tl.associative_scan(tl.load(p + i), 0, add_small))
+
+    x = torch.tensor([0] * 31 + [500], dtype=torch.int32)
+    kernel[(1,)](x)
+    assert x[-1] == 500
+    with pytest.raises(smalti.KernelFault, match="too large"):
+        kernel[(1,)](torch.full((32,), 4, dtype=torch.int32))

@@ -35,7 +35,7 @@ TYPES = {
 }
 MISTAKES = {
     "out of range": ["i8 * 300", "i32 * 0xFFFFFFFF", "u8 * -2", "tl.where(i1, i8, 300)"],
-    "one is signed": ["i32 / u32", "i32 // u32", "u8 % i8"],
+    "different signedness": ["i32 / u32", "i32 // u32", "u8 % i8"],
     "takes integers": ["f32 // f32", "f32 & 1", "~f16"],
     "takes booleans": ["not i32", "i32 and i32"],
     "fp32 or fp64": ["tl.exp(f16)", "tl.sigmoid(bf16)", "tl.sqrt(i32)"],

@@ -16,6 +16,8 @@ pub enum Constant {
     Str(String),
     DType(DType),
     Tuple(Vec<Constant>),
+    /// A named tuple or an aggregate: its [`Class`], and the value of each field.
+    Record(Handle, Vec<Constant>),
     /// Part of the language, by its dotted path inside the `language` module: `load`, `extra.libdevice`, or the
     /// empty path for the module itself.
     Language(String),
@@ -38,6 +40,8 @@ pub enum Argument {
     },
     Constant(Constant),
     Tuple(Vec<Argument>),
+    /// As [`Constant::Record`].
+    Record(Handle, Vec<Argument>),
     /// A tensor descriptor made on the host. `base` is a pointer; `shape` and `strides` are integers, each a `Value`
     /// or a `Constant`, one for each axis of `block_shape`. Strides count elements.
     Descriptor {
@@ -47,6 +51,15 @@ pub enum Argument {
         block_shape: Vec<u32>,
         pads_with_nan: bool,
     },
+}
+
+/// The class of a named tuple or of an aggregate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Class {
+    pub fields: Vec<String>,
+    /// The functions that take the instance as their first argument.
+    pub methods: Vec<String>,
+    pub is_tuple: bool,
 }
 
 /// The text of one function.
@@ -90,6 +103,22 @@ pub trait Host {
 
     /// Applies the function `name` of Python's `operator` module to operands of which one is an `Object`.
     fn operator(&mut self, name: &str, operands: &[Constant]) -> Result<Constant, String>;
+
+    /// What `object` is like, if it is the class of a named tuple or of an aggregate.
+    fn class(&mut self, _object: Handle) -> Option<Class> {
+        None
+    }
+
+    /// Whether `object` is a Python function that may work on run-time values: one marked as a builtin, or a method of
+    /// an aggregate. It then has a [`source`](Self::source), which is compiled if calling it does not succeed.
+    fn is_compilable(&mut self, _object: Handle) -> bool {
+        false
+    }
+
+    /// The module `language.target_info`, whose functions only the host can answer.
+    fn target_info(&mut self) -> Result<Handle, String> {
+        Err("`tl.target_info` cannot be evaluated without Python".into())
+    }
 
     /// One of Triton's environment variables, if it is set and not empty.
     fn setting(&mut self, name: &str) -> Option<String> {

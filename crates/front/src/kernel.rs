@@ -41,6 +41,10 @@ fn declare(cx: &mut Lowering, name: &str, argument: &Argument) -> Result<Val> {
             Ok(Tile { value: cx.func.add_param(param, Type::scalar(scalar_of(*dtype)?)), dtype: *dtype }.into())
         }
         Argument::Tuple(items) => declare_all(cx, name, items),
+        Argument::Record(class, fields) => {
+            let fields = declare_all(cx, name, fields)?;
+            cx.record(*class, fields.items().to_vec())
+        }
         Argument::Descriptor { base, shape, strides, block_shape, pads_with_nan } => {
             let base = declare(cx, name, base)?;
             let shape = declare_all(cx, &format!("{name}_shape"), shape)?;

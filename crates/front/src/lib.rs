@@ -20,7 +20,7 @@ mod value;
 
 pub use diagnostic::{Diagnostic, ErrorKind, Report, Site};
 pub use dtype::DType;
-pub use host::{Argument, Constant, Handle, Host, Options, Source};
+pub use host::{Argument, Class, Constant, Handle, Host, Options, Source};
 pub use kernel::compile;
 pub use module::{compile_module, compile_source};
 pub use signature::parse_signature;

@@ -27,7 +27,7 @@ pub struct Name {
 }
 
 /// Classes of `triton.language` that a kernel can name, but not call.
-const CLASSES: &str = "block_type const constexpr_type dtype slice tensor tensor_descriptor tuple_type void";
+const CLASSES: &str = "const slice tensor tensor_descriptor tensor_descriptor_base void";
 
 impl Module {
     pub fn value(self) -> Val {

@@ -6,8 +6,9 @@ use std::rc::Rc;
 use smalti_ir::{Shape, Value};
 
 use crate::diagnostic::{Result, bail};
+use crate::lower::literal_type;
 use crate::names::Name;
-use crate::{Constant, DType, Diagnostic, Handle, limits};
+use crate::{Class, Constant, DType, Diagnostic, Handle, limits};
 
 /// A run-time value: a tile, or a scalar if its shape is empty.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,6 +42,14 @@ pub struct Range {
     pub unrolled: bool,
 }
 
+/// A named tuple, or an instance of an aggregate class.
+#[derive(Clone, PartialEq)]
+pub struct Record {
+    pub class: Handle,
+    pub layout: Rc<Class>,
+    pub values: Rc<[Val]>,
+}
+
 #[derive(Clone, PartialEq)]
 pub enum Val {
     None,
@@ -51,7 +60,10 @@ pub enum Val {
     DType(DType),
     /// The type of a tile with at least one axis.
     BlockType(DType, Shape),
+    /// The `.type` of a constant.
+    ConstantType(Rc<Val>),
     Tuple(Rc<[Val]>),
+    Record(Rc<Record>),
     Slice([Option<i64>; 3]),
     Range(Rc<Range>),
     Builtin(Name),
@@ -87,7 +99,8 @@ impl Val {
     pub fn size(&self) -> (usize, usize) {
         let parts = match self {
             Self::Tuple(items) => items,
-            Self::Method(receiver, _) => std::slice::from_ref(&**receiver),
+            Self::Record(record) => &record.values,
+            Self::Method(inner, _) | Self::ConstantType(inner) => std::slice::from_ref(&**inner),
             _ => return (1, 0),
         };
         parts.iter().map(Self::size).fold((1, 1), |all, part| (all.0 + part.0, all.1.max(part.1 + 1)))
@@ -113,14 +126,23 @@ impl Val {
         if let Self::Float(float) = *self { Some(float) } else { self.as_int().map(|int| int as f64) }
     }
 
+    /// The items of a tuple, be it named or not.
+    pub fn as_tuple(&self) -> Option<&[Val]> {
+        match self {
+            Self::Tuple(items) => Some(items),
+            Self::Record(record) if record.layout.is_tuple => Some(&record.values),
+            _ => None,
+        }
+    }
+
     /// The items of a tuple; anything else stands for a tuple of one.
     pub fn items(&self) -> &[Val] {
-        if let Self::Tuple(items) = self { items } else { std::slice::from_ref(self) }
+        self.as_tuple().unwrap_or(std::slice::from_ref(self))
     }
 
     /// The inverse of [`items`](Self::items): the tiles as a tuple if this is one, and otherwise the first.
     pub fn like(&self, tiles: Vec<Tile>) -> Self {
-        if let Self::Tuple(_) = self {
+        if self.as_tuple().is_some() {
             Self::Tuple(tiles.into_iter().map(Self::Tile).collect())
         } else {
             tiles[0].into()
@@ -145,6 +167,7 @@ impl Val {
     pub fn dtype(&self, what: &str) -> Result<DType> {
         match self {
             Self::DType(dtype) | Self::BlockType(dtype, _) => Ok(*dtype),
+            Self::ConstantType(value) if value.is_number() => literal_type(value),
             _ => bail!("{what} must be a type such as tl.float32, not {}", self.kind()),
         }
     }
@@ -172,6 +195,9 @@ impl Val {
             Self::Str(_) => "a string".into(),
             Self::DType(_) | Self::BlockType(..) => format!("the type {self}"),
             Self::Tuple(items) => format!("a tuple of {}", items.len()),
+            Self::ConstantType(_) => "the type of a constant".into(),
+            Self::Record(record) if record.layout.is_tuple => format!("a named tuple of {}", record.values.len()),
+            Self::Record(_) => "an aggregate".into(),
             Self::Slice(_) => "a slice".into(),
             Self::Range(_) => "a range".into(),
             Self::Builtin(name) => format!("`{name}`"),
@@ -194,6 +220,9 @@ impl Val {
             Self::Str(text) => Constant::Str(text.to_string()),
             Self::DType(dtype) => Constant::DType(*dtype),
             Self::Tuple(items) => Constant::Tuple(items.iter().map(Self::to_constant).collect::<Option<_>>()?),
+            Self::Record(record) => {
+                Constant::Record(record.class, record.values.iter().map(Self::to_constant).collect::<Option<_>>()?)
+            }
             Self::Builtin(name) => Constant::Language(name.path()?),
             Self::Function(handle) => Constant::Function(*handle),
             Self::Object(handle) => Constant::Object(*handle),
@@ -206,6 +235,10 @@ impl Val {
         match self {
             Self::Tile(tile) => Self::Tile(replace(*tile)),
             Self::Tuple(items) => Self::Tuple(items.iter().map(|item| item.map_tiles(replace)).collect()),
+            Self::Record(record) => {
+                let values = record.values.iter().map(|value| value.map_tiles(replace)).collect();
+                Self::Record(Rc::new(Record { values, ..Record::clone(record) }))
+            }
             Self::Method(receiver, name) => Self::Method(Rc::new(receiver.map_tiles(replace)), name.clone()),
             Self::Range(range) => {
                 let bounds = range.bounds.each_ref().map(|bound| bound.map_tiles(replace));
@@ -232,9 +265,11 @@ impl Val {
 
     /// Like `==`, but a NaN is itself, and the two zeros differ.
     pub fn is_same(&self, other: &Self) -> bool {
+        let all_same = |a: &[Val], b: &[Val]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.is_same(b));
         match (self, other) {
             (Self::Float(a), Self::Float(b)) => a.to_bits() == b.to_bits(),
-            (Self::Tuple(a), Self::Tuple(b)) => a.len() == b.len() && a.iter().zip(&**b).all(|(a, b)| a.is_same(b)),
+            (Self::Tuple(a), Self::Tuple(b)) => all_same(a, b),
+            (Self::Record(a), Self::Record(b)) => a.class == b.class && all_same(&a.values, &b.values),
             _ => self == other,
         }
     }
@@ -250,7 +285,7 @@ impl fmt::Display for Val {
             Self::Str(text) => f.write_str(text),
             Self::DType(dtype) => write!(f, "{dtype}"),
             Self::BlockType(dtype, shape) => write!(f, "{dtype}{shape:?}"),
-            Self::Tuple(items) => {
+            _ if let Some(items) = self.as_tuple() => {
                 // Long items are cut, or a tuple of long strings could fill memory.
                 let items: Vec<_> = items.iter().map(|item| format!("{:.200}", item.to_string())).collect();
                 write!(f, "({}{})", items.join(", "), if items.len() == 1 { "," } else { "" })

@@ -2,9 +2,9 @@
 
 use pyo3::exceptions::{PyAttributeError, PyOverflowError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyModule, PyString, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyFunction, PyInt, PyList, PyModule, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
-use smalti_front::{Constant, DType, Handle, Host, Options, Source};
+use smalti_front::{Class, Constant, DType, Handle, Host, Options, Source};
 
 /// How deeply tuples may nest in a constant. A list can hold itself.
 const MAX_NESTING: usize = 32;
@@ -54,6 +54,13 @@ fn is_language(object: &Bound<'_, PyAny>) -> bool {
     name.is_some_and(|name| name.to_string().starts_with("smalti.language"))
 }
 
+/// The class of `object`, if that is a named tuple or an aggregate.
+pub fn record_class<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let (py, class) = (object.py(), object.get_type().into_any());
+    let is_named_tuple = object.is_instance_of::<PyTuple>() && class.hasattr(intern!(py, "_make"))?;
+    Ok((is_named_tuple || class.hasattr(intern!(py, "__smalti_aggregate__"))?).then_some(class))
+}
+
 impl<'py> PythonHost<'py> {
     pub fn new(py: Python<'py>, options: Options) -> Self {
         Self { py, options, objects: Vec::new(), reads: Vec::new() }
@@ -93,6 +100,11 @@ impl<'py> PythonHost<'py> {
             return Ok(Constant::Float(float.value()));
         } else if object.is_instance_of::<PyString>() {
             return object.extract().map(Constant::Str);
+        } else if let Some(class) = record_class(object)? {
+            let fields = class.getattr(intern!(py, "_fields"))?.extract::<Vec<String>>()?;
+            let values =
+                fields.iter().map(|field| self.convert(&object.getattr(field)?, nesting)).collect::<PyResult<_>>()?;
+            return Ok(Constant::Record(self.handle(&class), values));
         } else if object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyList>() {
             let items = object.try_iter()?.map(|item| self.convert(&item?, nesting));
             return items.collect::<PyResult<_>>().map(Constant::Tuple);
@@ -137,6 +149,10 @@ impl<'py> PythonHost<'py> {
             Constant::Tuple(items) => {
                 let items = items.iter().map(|item| self.to_python(item)).collect::<PyResult<Vec<_>>>()?;
                 Ok(PyTuple::new(py, items)?.into_any())
+            }
+            Constant::Record(class, fields) => {
+                let fields = self.to_python(&Constant::Tuple(fields.clone()))?;
+                self.object(*class).call_method1(intern!(py, "_make"), (fields,))
             }
             Constant::Language(path) => (path.split('.').filter(|name| !name.is_empty()))
                 .try_fold(py.import("smalti.language")?.into_any(), |object, name| object.getattr(name)),
@@ -183,8 +199,19 @@ impl<'py> PythonHost<'py> {
         self.constant(value).map(Some)
     }
 
+    /// Asks a function of `language._python` about an object.
+    fn inspect(&self, question: &str, object: Handle) -> PyResult<Bound<'py, PyAny>> {
+        self.py.import("smalti.language._python")?.call_method1(question, (self.object(object),))
+    }
+
+    /// A jit function, or a compilable one made to look like it.
+    fn function(&self, function: Handle) -> PyResult<Bound<'py, PyAny>> {
+        let object = self.object(function);
+        if object.is_instance_of::<PyFunction>() { self.inspect("as_jit_function", function) } else { Ok(object) }
+    }
+
     fn try_source(&mut self, function: Handle) -> PyResult<Source> {
-        let function = self.object(function);
+        let function = self.function(function)?;
         Ok(Source {
             text: function.getattr("src")?.extract()?,
             file: function.getattr("file_name")?.extract()?,
@@ -193,7 +220,7 @@ impl<'py> PythonHost<'py> {
     }
 
     fn try_global(&mut self, function: Handle, name: &str) -> PyResult<Option<Constant>> {
-        let (py, function) = (self.py, self.object(function));
+        let (py, function) = (self.py, self.function(function)?);
         let inner = function.getattr(intern!(py, "fn"))?;
         let cells = inner.getattr(intern!(py, "__closure__"))?;
         if !cells.is_none() {
@@ -211,7 +238,7 @@ impl<'py> PythonHost<'py> {
 
     fn try_default(&mut self, function: Handle, parameter: &str) -> PyResult<Constant> {
         let signature =
-            self.py.import("inspect")?.call_method1("signature", (self.object(function).getattr("fn")?,))?;
+            self.py.import("inspect")?.call_method1("signature", (self.function(function)?.getattr("fn")?,))?;
         self.constant(&signature.getattr("parameters")?.get_item(parameter)?.getattr("default")?)
     }
 
@@ -259,7 +286,7 @@ impl Host for PythonHost<'_> {
     }
 
     fn call(&mut self, object: Handle, args: &[Constant], keywords: &[(&str, Constant)]) -> Result<Constant, String> {
-        self.try_call(&self.object(object), args, keywords).map_err(sentence)
+        self.inspect("as_callable", object).and_then(|callee| self.try_call(&callee, args, keywords)).map_err(sentence)
     }
 
     fn operator(&mut self, name: &str, operands: &[Constant]) -> Result<Constant, String> {
@@ -269,6 +296,20 @@ impl Host for PythonHost<'_> {
 
     fn options(&mut self) -> Options {
         self.options
+    }
+
+    fn class(&mut self, object: Handle) -> Option<Class> {
+        let (fields, methods, is_tuple) = self.inspect("describe_class", object).ok()?.extract().ok()?;
+        Some(Class { fields, methods, is_tuple })
+    }
+
+    fn is_compilable(&mut self, object: Handle) -> bool {
+        self.inspect("is_compilable", object).and_then(|answer| answer.is_truthy()).unwrap_or(false)
+    }
+
+    fn target_info(&mut self) -> Result<Handle, String> {
+        let module = self.py.import("smalti.language.target_info").map_err(sentence)?;
+        Ok(self.handle(&module))
     }
 
     fn print(&mut self, line: &str) {

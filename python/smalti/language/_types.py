@@ -27,7 +27,15 @@ def _named(name: str) -> Callable[[dtype], bool]:
     return lambda self: self.name == name
 
 
-class dtype:
+class _InLanguage(type):
+    """A class that kernels know by its name. Its instances do not inherit that."""
+
+    @property
+    def __smalti_builtin__(cls) -> str:
+        return cls.__name__
+
+
+class dtype(metaclass=_InLanguage):
     """The type of a tile's elements."""
 
     SINT_TYPES = ("int8", "int16", "int32", "int64")
@@ -149,10 +157,21 @@ class block_type(dtype):
         return self.element_ty
 
 
-class constexpr:
-    """Marks a parameter as known at compile time, or wraps a global for kernels to read. It acts as its value."""
+class constexpr_type(metaclass=_InLanguage):
+    """The type of one constant."""
 
-    __smalti_builtin__ = "constexpr"
+    def __init__(self, value: object) -> None:
+        self.value = unwrap(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, constexpr_type) and bool(self.value == other.value)
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+class constexpr(metaclass=_InLanguage):
+    """Marks a parameter as known at compile time, or wraps a global for kernels to read. It acts as its value."""
 
     def __init__(self, value: object) -> None:
         self.value: Any = unwrap(value)

@@ -5,7 +5,13 @@ from __future__ import annotations
 import enum
 
 from ._builtin import Builtin, builtins
-from ._types import block_type, constexpr, dtype, pointer_type
+from ._python import aggregate, builtin
+from ._python import is_builtin as is_builtin
+from ._types import block_type, constexpr, constexpr_type, dtype, pointer_type, unwrap
+
+_aggregate = aggregate
+_unwrap_if_constexpr = unwrap
+extern = builtin
 
 TRITON_MAX_TENSOR_NUMEL = 1 << 20
 CONSTEXPR_0 = constexpr(0)
@@ -55,6 +61,9 @@ class tensor_descriptor:
     __smalti_builtin__ = "tensor_descriptor"
 
 
+tensor_descriptor_base = tensor_descriptor
+
+
 class const:
     """Annotates a pointer parameter that the kernel only reads through."""
 
@@ -64,18 +73,34 @@ def get_int_dtype(bitwidth: int, signed: bool) -> dtype:
     return dtype(f"int{bitwidth}" if signed or bitwidth == 1 else f"uint{bitwidth}")
 
 
+def must_use_result(fn: object, reason: object = True) -> object:
+    """Accepted as a decorator, with or without a reason. A result that is dropped is not an error here."""
+    return (lambda function: function) if isinstance(fn, str) else fn
+
+
+def str_to_ty(name: str, constant: object = None) -> dtype | constexpr_type:
+    """The type that a signature calls `name`, such as `i32` or `*fp16`."""
+    if name.startswith("constexpr"):
+        return constexpr_type(constant)
+    if name.startswith("*"):
+        return pointer_type(str_to_ty(name[1:].removeprefix("k")), const=name.startswith("*k"))  # type: ignore[arg-type]
+    if name[:1] in "iu" and name[1:].isdigit():
+        return get_int_dtype(int(name[1:]), signed=name[0] == "i")
+    return dtype(name)
+
+
 _FUNCTIONS = builtins(
     "",
     """
     abs add advance arange argmax argmin associative_scan assume atomic_add atomic_and atomic_cas atomic_max atomic_min
     atomic_or atomic_xchg atomic_xor bitonic_merge broadcast broadcast_to cast cat cdiv ceil clamp condition
-    constexpr_type cos cumprod cumsum debug_barrier device_assert device_print div_rn dot dot_scaled erf exp exp2
+    cos cumprod cumsum debug_barrier device_assert device_print div_rn dot dot_scaled erf exp exp2
     expand_dims fdiv flip floor fma full gather histogram inline_asm_elementwise interleave join load
     load_tensor_descriptor log log2 make_block_ptr make_tensor_descriptor map_elementwise max max_constancy
     max_contiguous maximum min minimum mul multiple_of num_programs pair_uniform_to_normal permute philox philox_impl
     program_id rand rand4x randint randint4x randn randn4x range ravel reduce reduce_or reshape rsqrt sigmoid sin slice
     softmax sort split sqrt sqrt_rn static_assert static_print static_range store store_tensor_descriptor sub sum
-    swizzle2d to_tensor topk trans tuple uint_to_uniform_float umulhi view where xor_sum zeros zeros_like
+    swizzle2d to_tensor topk trans tuple tuple_type uint_to_uniform_float umulhi view where xor_sum zeros zeros_like
     """,
 )
 
@@ -83,6 +108,7 @@ __all__ = ["PropagateNan", "block_type", "const", "constexpr", "dtype", "pointer
 __all__ += ["TRITON_MAX_TENSOR_NUMEL", "int1", "int8", "int16", "int32", "int64", "pi32_t", "void"]
 __all__ += ["bfloat16", "float16", "float32", "float64", "uint8", "uint16", "uint32", "uint64"]
 __all__ += ["float8e4b8", "float8e4b15", "float8e4nv", "float8e5", "float8e5b16"]
+__all__ += ["constexpr_type", "str_to_ty"]
 __all__ += _FUNCTIONS
 globals().update(_FUNCTIONS)
 

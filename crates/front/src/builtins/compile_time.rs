@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::shape::shape_of;
 use crate::diagnostic::{Result, bail};
 use crate::lower::{Args, Lowering, Operator};
 use crate::value::{Range, Val};
@@ -55,6 +56,22 @@ pub fn pointer_type(_: &mut Lowering, args: Args) -> Result<Val> {
     Ok(Val::DType(element.dtype("`element_ty`")?.pointer_to()))
 }
 
+pub fn block_type(_: &mut Lowering, args: Args) -> Result<Val> {
+    let [element, shape] = args.bind(2, ["element_ty", "shape"])?;
+    Ok(Val::BlockType(element.dtype("`element_ty`")?, shape_of(&shape)?))
+}
+
+pub fn constexpr_type(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [value] = args.bind(1, ["value"])?;
+    // Checks the limits on size and nesting.
+    cx.tuple(vec![value.clone()])?;
+    Ok(Val::ConstantType(Rc::new(value)))
+}
+
+pub fn dtype(_: &mut Lowering, args: Args) -> Result<Val> {
+    args.bind(1, ["name"])?[0].to_string().parse().map(Val::DType).map_err(Diagnostic::invalid)
+}
+
 pub fn get_int_dtype(_: &mut Lowering, args: Args) -> Result<Val> {
     let [width, signed] = args.bind(2, ["bitwidth", "signed"])?;
     let (width, signed) = (width.int("`bitwidth`")?, signed.flag("`signed`")?);
@@ -71,7 +88,7 @@ pub fn log2(_: &mut Lowering, args: Args) -> Result<Val> {
 
 pub fn len(_: &mut Lowering, args: Args) -> Result<Val> {
     match args.bind(1, ["x"])? {
-        [Val::Tuple(items)] => Ok(Val::Int(items.len() as i128)),
+        [ref tuple] if let Some(items) = tuple.as_tuple() => Ok(Val::Int(items.len() as i128)),
         [Val::Str(text)] => Ok(Val::Int(text.chars().count() as i128)),
         [other] => bail!("{} has no length", other.kind(); help "a tile's sizes are in its `.shape`"),
     }
@@ -98,11 +115,10 @@ fn cannot_convert(function: &str, value: &Val) -> Diagnostic {
     if matches!(value, Val::Tile(_)) { error.help(format!("use `.to(tl.{function}32)`")) } else { error }
 }
 
-pub fn tuple(_: &mut Lowering, args: Args) -> Result<Val> {
-    match args.bind(1, ["items"])? {
-        [tuple @ Val::Tuple(_)] => Ok(tuple),
-        [other] => bail!("expected a tuple, but found {}", other.kind()),
-    }
+pub fn tuple(cx: &mut Lowering, args: Args) -> Result<Val> {
+    let [items] = args.bind(0, ["items"])?;
+    let items = if items.is_none() { Vec::new() } else { cx.unroll(&items)? };
+    cx.tuple(items)
 }
 
 /// Python's `min` or `max`, which on run-time values is the language's `function`.
@@ -122,7 +138,7 @@ pub fn extremum(cx: &mut Lowering, args: Args, beats: Operator, function: &str) 
     })
 }
 
-pub fn isinstance(_: &mut Lowering, args: Args) -> Result<Val> {
+pub fn isinstance(cx: &mut Lowering, args: Args) -> Result<Val> {
     let [value, classes] = args.bind(2, ["value", "class"])?;
     let mut found = false;
     for class in classes.items() {
@@ -130,11 +146,23 @@ pub fn isinstance(_: &mut Lowering, args: Args) -> Result<Val> {
             "int" => value.as_int().is_some(),
             "bool" => matches!(value, Val::Bool(_)),
             "float" => matches!(value, Val::Float(_)),
-            "tuple" => matches!(value, Val::Tuple(_)),
+            "str" => matches!(value, Val::Str(_)),
+            "tuple" | "list" => value.as_tuple().is_some(),
+            // In a jit function, Triton unwraps a constexpr before it asks.
+            "constexpr" => cx.in_python() && value.to_constant().is_some() && value.as_tuple().is_none(),
+            "constexpr_type" => matches!(value, Val::ConstantType(_)),
+            "block_type" => matches!(value, Val::BlockType(..)),
             "dtype" => matches!(value, Val::DType(_) | Val::BlockType(..)),
             "pointer_type" => matches!(value, Val::DType(dtype) if dtype.is_pointer()),
             "tensor" => matches!(&value, Val::Tile(_)) || matches!(&value, Val::Window(w) if !w.is_descriptor()),
-            "tensor_descriptor" => matches!(&value, Val::Window(window) if window.is_descriptor()),
+            "tensor_descriptor" | "tensor_descriptor_base" => {
+                matches!(&value, Val::Window(window) if window.is_descriptor())
+            }
+            _ if let Val::Object(class) = class
+                && cx.host.class(*class).is_some() =>
+            {
+                matches!(&value, Val::Record(record) if record.class == *class)
+            }
             _ => return Err(Diagnostic::unsupported(format_args!("`isinstance` with {}", class.kind()))),
         };
     }

@@ -75,8 +75,9 @@ fn apply(cx: &mut Lowering, function: &Val, tiles: &[Tile]) -> Result<(Val, Vec<
     let is_plain = cx.func[body].insts.iter().map(|&inst| &cx.func[inst]).all(|inst| {
         let op = &inst.op;
         let is_promise = matches!(op, Op::MultipleOf(_) | Op::Contiguous(_));
-        let by_element = op.is_elementwise() || matches!(op, Op::Const(_) | Op::Assembly { pure: true, pack: 1, .. });
-        by_element && !is_promise && cx.func.ty(inst.results[0]).is_scalar()
+        let by_element = op.is_elementwise()
+            || matches!(op, Op::Const(_) | Op::Assembly { pure: true, pack: 1, .. } | Op::Assert { .. });
+        by_element && !is_promise && inst.args.iter().chain(&inst.results).all(|&value| cx.func.ty(value).is_scalar())
     });
     if !is_plain {
         return Ok((form, one_at_a_time(cx, function, tiles, &results)?));

@@ -1,6 +1,6 @@
 //! Reductions and scans with a combining function.
 
-use smalti_ir::{Op, Type};
+use smalti_ir::{BinaryOp, Block, Builder, Inst, Op, Scalar, Type};
 
 use super::shape::{axis_of, iota_along, shape_of};
 use crate::diagnostic::{Result, bail};
@@ -104,14 +104,45 @@ fn combine(cx: &mut Lowering, op: Op, tiles: &[Tile], function: &Val, shape: &[u
         checked.collect::<Result<_>>()
     })?;
     cx.func[region].yields = combined;
+    let assertions = carry_assertions(cx, region);
     let is_plain = cx.func[region].insts.iter().map(|&inst| &cx.func[inst]).all(|inst| {
         (inst.op.is_elementwise() || matches!(inst.op, Op::Const(_))) && cx.func.ty(inst.results[0]).is_scalar()
     });
     if !is_plain {
         return Err(Diagnostic::unsupported("a combining function with loops, memory accesses or tiles"));
     }
-    let types = tiles.iter().map(|tile| Ok(Type::tile(scalar_of(tile.dtype)?, shape))).collect::<Result<Vec<_>>>()?;
-    let args: Vec<_> = tiles.iter().map(|tile| tile.value).collect();
+    let mut args: Vec<_> = tiles.iter().map(|tile| tile.value).collect();
+    let flags = cx.func.ty(args[0]).with_elem(Scalar::I1);
+    args.extend(assertions.iter().map(|_| cx.builder().constant(flags.clone(), 1)));
+    let types: Vec<_> = args.iter().map(|&arg| Type::tile(cx.func.ty(arg).elem, shape)).collect();
     let inst = cx.builder().inst(op, &args, &[region], &types);
+    for (assertion, slot) in assertions.into_iter().zip(tiles.len()..) {
+        let (data, held) = (cx.func[assertion].clone(), cx.func[inst].results[slot]);
+        let mut builder = cx.builder();
+        builder.loc = data.loc;
+        builder.inst(data.op, &[held], &[], &[]);
+    }
     Ok(cx.func[inst].results.iter().zip(tiles).map(|(&value, tile)| Tile { value, ..*tile }).collect())
+}
+
+/// Takes the assertions out of a combining region. In place of each, it combines one more value: whether all held.
+fn carry_assertions(cx: &mut Lowering, region: Block) -> Vec<Inst> {
+    let func = &mut cx.func;
+    let is_assertion =
+        |&inst: &Inst| matches!(func[inst].op, Op::Assert { .. }) && func.ty(func[inst].args[0]).is_scalar();
+    let (assertions, rest): (Vec<_>, _) = func[region].insts.iter().copied().partition(is_assertion);
+    func[region].insts = rest;
+    for &assertion in &assertions {
+        let (mut params, condition) = (func[region].params.clone(), func[assertion].args[0]);
+        let [a, b] = [(); 2].map(|()| func.add_block_param(region, Type::scalar(Scalar::I1)));
+        params.insert(params.len() / 2, a);
+        params.push(b);
+        func.set_params(region, params);
+        let loc = func[assertion].loc;
+        let mut builder = Builder::new(func, region, loc);
+        let earlier = builder.binary(BinaryOp::And, a, b);
+        let all = builder.binary(BinaryOp::And, earlier, condition);
+        func[region].yields.push(all);
+    }
+    assertions
 }

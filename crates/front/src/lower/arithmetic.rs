@@ -81,7 +81,7 @@ fn common_type(lhs: &Val, rhs: &Val, divides: bool) -> Result<DType> {
         _ if a.is_fp8() && b.is_fp8() => return Ok(DType::FP16),
         _ if a.is_fp8() || b.is_fp8() => bail!("{a} and {b} have no common type"; help "convert one with `.to(...)`"),
         _ if divides && a.is_signed() != b.is_signed() => {
-            bail!("cannot divide {a} by {b}: one is signed and one is not"; help "convert one with `.to(...)`")
+            bail!("Cannot use {a} and {b} in a division because they have different signedness"; help "convert one with `.to(...)`")
         }
         _ => promote_ints(a, b),
     };
@@ -101,7 +101,7 @@ impl Lowering<'_> {
     /// Like [`arithmetic`](Self::arithmetic), with the assertion against overflow that the options may ask for.
     pub fn checked_arithmetic(&mut self, op: Operator, lhs: &Val, rhs: &Val) -> Result<Tile> {
         let result = self.arithmetic(op, lhs, rhs)?;
-        let is_asked = self.options.debug && self.options.sanitize_overflow && self.in_user_code() && !self.speculating;
+        let is_asked = self.options.debug && self.options.sanitize_overflow && self.in_user_code();
         let can_overflow = matches!(op, Operator::Add | Operator::Sub | Operator::Mul) && result.dtype.is_int();
         if is_asked && can_overflow && result.dtype.bits() < 64 {
             let [a, b] = self.promote(lhs, rhs, false)?;
@@ -165,7 +165,7 @@ impl Lowering<'_> {
             (Mod, true) => BinaryOp::FRem,
             (Pow, _) => bail!("`**` does not take run-time values"; help "multiply, or use tl.exp2 and tl.log2"),
             (FloorDiv, true) => bail!("`//` takes integers, not {}", a.dtype; help "use tl.floor(a / b)"),
-            _ => bail!("`{}` takes integers, not {}", op.spelling().0, a.dtype),
+            _ => bail!("invalid operands of type {}: `{}` takes integers", a.dtype, op.spelling().0),
         };
         self.binary(binary, a, b)
     }

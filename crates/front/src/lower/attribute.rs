@@ -6,7 +6,7 @@ use super::{Args, Lowering};
 use crate::diagnostic::{Result, bail};
 use crate::names::Module;
 use crate::value::{Val, Window};
-use crate::{DType, Diagnostic, builtins};
+use crate::{Constant, DType, Diagnostic, builtins};
 
 impl Lowering<'_> {
     pub(super) fn attribute(&mut self, owner: &Val, name: &str) -> Result<Val> {
@@ -17,12 +17,16 @@ impl Lowering<'_> {
     pub fn find_attribute(&mut self, owner: &Val, name: &str) -> Result<Option<Val>> {
         let method = || Some(Val::Method(Rc::new(owner.clone()), name.into()));
         Ok(match (owner, name) {
+            (_, "target_info") if *owner == Module::Language.value() => {
+                Some(self.import(&Constant::Language(name.into()))?)
+            }
             (Val::Builtin(module), _) if module.member.is_empty() => module.module.member(name),
             (Val::Object(object) | Val::Function(object), _) => {
                 let constant = self.host.attribute(*object, name).map_err(Diagnostic::invalid)?;
                 let unwrapped = || (name == "value").then(|| owner.clone());
                 constant.map(|constant| self.import(&constant)).transpose()?.or_else(unwrapped)
             }
+            (Val::Record(record), _) if let Some(value) = self.record_attribute(record, name)? => Some(value),
             (Val::Tile(tile), "dtype") => Some(Val::DType(tile.dtype)),
             (Val::Tile(tile), "type") if self.shape(*tile).is_empty() => Some(Val::DType(tile.dtype)),
             (Val::Tile(tile), "type") => Some(Val::BlockType(tile.dtype, self.shape(*tile))),
@@ -37,14 +41,30 @@ impl Lowering<'_> {
             (Val::BlockType(dtype, _), "element_ty" | "scalar") => Some(Val::DType(*dtype)),
             (Val::BlockType(_, shape), "shape") => Some(Val::ints(shape)),
             (Val::BlockType(_, shape), "numel") => Some(Val::Int(shape.iter().product::<u32>().into())),
+            (Val::BlockType(..), "with_element_ty" | "get_block_shapes") => method(),
             (Val::BlockType(dtype, _), _) => dtype_query(*dtype, name).and(method()),
             // A constexpr is not told apart from the value inside it.
-            (Val::None | Val::Bool(_) | Val::Int(_) | Val::Float(_) | Val::Str(_) | Val::Tuple(_), "value") => {
-                Some(owner.clone())
+            (
+                Val::None | Val::Bool(_) | Val::Int(_) | Val::Float(_) | Val::Str(_) | Val::Tuple(_) | Val::Record(_),
+                "value",
+            ) => Some(owner.clone()),
+            (Val::Tuple(items), "type") if !owner.tiles().is_empty() => {
+                Some(Val::Tuple(items.iter().map(|item| self.attribute(item, name)).collect::<Result<_>>()?))
             }
-            (Val::Int(_), "bit_length") => method(),
+            (Val::Tuple(_), "values") => Some(owner.clone()),
+            (Val::None | Val::Bool(_) | Val::Int(_) | Val::Float(_) | Val::Str(_) | Val::Tuple(_), "type") => {
+                Some(Val::ConstantType(Rc::new(owner.clone())))
+            }
+            (Val::ConstantType(value), "value") => Some(Val::clone(value)),
+            (Val::ConstantType(value), _) if value.is_number() => {
+                let dtype = self.attribute(value, "dtype")?;
+                self.find_attribute(&dtype, name)?
+            }
+            (Val::Int(_), "bit_length") | (Val::Tuple(_), "index" | "count") => method(),
+            (Val::Str(_), "startswith" | "endswith" | "lower" | "upper" | "strip" | "split") => method(),
             // An argument that equals 1 arrives as a constant, and must still act as the integer it was.
-            (Val::Int(_) | Val::Bool(_) | Val::Float(_), "dtype" | "type") => Some(Val::DType(self.tile(owner)?.dtype)),
+            (Val::Int(_) | Val::Bool(_) | Val::Float(_), "dtype") => Some(Val::DType(self.tile(owner)?.dtype)),
+            (Val::Int(_) | Val::Bool(_) | Val::Float(_), "shape") => Some(Val::ints(&[])),
             (Val::Tile(_) | Val::Int(_) | Val::Bool(_) | Val::Float(_), _) => match Module::Language.member(name) {
                 _ if matches!(name, "to" | "logical_and" | "logical_or") => method(),
                 Some(Val::Builtin(function)) if !function.member.is_empty() => method(),
@@ -73,6 +93,24 @@ impl Lowering<'_> {
 
     pub(super) fn call_method(&mut self, receiver: &Val, name: &str, mut args: Args) -> Result<Val> {
         let function = match (receiver, name) {
+            (Val::Record(record), _) => {
+                let function = self.attribute(&Val::Object(record.class), name)?;
+                args.positional.insert(0, receiver.clone());
+                return self.call(&function, args);
+            }
+            (Val::Str(_) | Val::Tuple(_), _) => {
+                if let Some((keyword, _)) = args.keywords.first() {
+                    bail!("pass `{keyword}` by position");
+                }
+                let name = Val::string(name)?;
+                let caller =
+                    self.ask_host("methodcaller", &Vec::from_iter([&name].into_iter().chain(&args.positional)))?;
+                return self.call(&caller, vec![receiver.clone()].into());
+            }
+            (Val::BlockType(_, shape), "get_block_shapes") => return args.bind(0, []).map(|[]| Val::ints(shape)),
+            (Val::BlockType(_, shape), "with_element_ty") => {
+                return Ok(Val::BlockType(args.bind(1, ["scalar_ty"])?[0].dtype("the element's type")?, shape.clone()));
+            }
             (Val::DType(dtype) | Val::BlockType(dtype, _), _) => {
                 args.bind(0, [])?;
                 let is_block = matches!(receiver, Val::BlockType(..));

@@ -4,7 +4,7 @@
 //! branch on that flag, so no code is ever duplicated.
 
 use ruff_python_ast::Expr;
-use smalti_ir::{Block, Inst, Op, Value};
+use smalti_ir::{Block, Builder, Inst, Op, Value};
 
 use super::{Exit, Locals, Lowering};
 use crate::DType;
@@ -84,12 +84,30 @@ impl Lowering<'_> {
 
     fn close(&mut self, fork: Fork) {
         if self.speculating {
+            self.guard_assertions(&fork);
             for block in [fork.arms[0], fork.arms[1], fork.selects] {
                 let insts = std::mem::take(&mut self.func[block].insts);
                 self.func[self.block].insts.extend(insts);
             }
         } else if fork.arms.iter().any(|&arm| !self.func[arm].insts.is_empty() || !self.func[arm].yields.is_empty()) {
             self.func[self.block].insts.push(fork.inst);
+        }
+    }
+
+    /// Makes the assertions in each arm hold whenever the other arm is the one that counts.
+    fn guard_assertions(&mut self, fork: &Fork) {
+        for (side, arm) in fork.arms.into_iter().enumerate() {
+            for inst in std::mem::take(&mut self.func[arm].insts) {
+                if let Op::Assert { .. } = self.func[inst].op {
+                    let mut builder = Builder::new(&mut self.func, arm, self.loc);
+                    let mut sides = [builder.func[inst].args[0]; 2];
+                    let ty = builder.func.ty(sides[0]).clone();
+                    let condition = builder.broadcast(fork.condition.value, &ty.shape);
+                    sides[1 - side] = builder.constant(ty, 1);
+                    self.func[inst].args[0] = builder.select(condition, sides[0], sides[1]);
+                }
+                self.func[arm].insts.push(inst);
+            }
         }
     }
 

@@ -5,12 +5,15 @@ use std::rc::Rc;
 use ruff_python_ast::name::Name as Identifier;
 use ruff_python_ast::{ExprCall, ParameterWithDefault, StmtFunctionDef};
 
-use super::{Callee, Exit, Frame, Locals, Lowering};
+use super::{Callee, Exit, Frame, Lowering};
 use crate::diagnostic::{Result, bail};
 use crate::names::Module;
 use crate::syntax::Syntax;
 use crate::value::Val;
-use crate::{Constant, Diagnostic, builtins, limits, prelude};
+use crate::{Constant, Diagnostic, Handle, builtins, limits, prelude};
+
+/// Triton hands its compiler to a Python builtin under these names, to be passed on. Here they are dropped.
+const COMPILER_PARAMETERS: [&str; 3] = ["_semantic", "_builder", "_generator"];
 
 #[derive(Default)]
 pub struct Args {
@@ -36,14 +39,14 @@ impl Args {
 
     /// Gathers the positional arguments from `start` on into one tuple, unless they already are one.
     pub fn gather_from(mut self, start: usize) -> Self {
-        if !matches!(self.positional.get(start..), None | Some([] | [Val::Tuple(_)])) {
+        if !matches!(self.positional.get(start..), None | Some([] | [Val::Tuple(_) | Val::Record(_)])) {
             let rest = self.positional.split_off(start);
             self.positional.push(Val::Tuple(rest.into()));
         }
         self
     }
 
-    fn arrange(self, names: &[&str], positions: usize) -> Result<Vec<Option<Val>>> {
+    pub(super) fn arrange(self, names: &[&str], positions: usize) -> Result<Vec<Option<Val>>> {
         let parameters = || format!("the parameters are ({})", names.join(", "));
         if self.positional.len() > positions {
             bail!("too many arguments: {} for {positions} parameters", self.positional.len(); help "{}", parameters());
@@ -80,7 +83,9 @@ impl Lowering<'_> {
         let mut args = Args::from(self.eval_all(&call.arguments.args)?);
         for keyword in &call.arguments.keywords {
             let name = keyword.arg.as_ref().ok_or_else(|| Diagnostic::unsupported("`**` in a call"))?;
-            args.keywords.push((name.id.clone(), self.eval(&keyword.value)?));
+            if !(self.frame.is_python && COMPILER_PARAMETERS.contains(&name.as_str())) {
+                args.keywords.push((name.id.clone(), self.eval(&keyword.value)?));
+            }
         }
         self.call(&callee, args)
     }
@@ -93,15 +98,37 @@ impl Lowering<'_> {
                 Some(builtin) => builtin(self, args),
                 None => self.inline(Callee::Prelude(name.clone()), args),
             },
-            Val::Object(helper) => {
-                let positional = args.positional.iter().map(for_host).collect::<Result<Vec<_>>>()?;
-                let keywords = args.keywords.iter().map(|(name, value)| Ok((name.as_str(), for_host(value)?)));
-                let keywords = keywords.collect::<Result<Vec<_>>>()?;
-                let result = self.host.call(*helper, &positional, &keywords).map_err(Diagnostic::invalid)?;
-                self.import(&result)
+            &Val::Object(object) => {
+                let (attempt, layout) = (self.call_host(object, &args), self.host.class(object));
+                match layout {
+                    _ if attempt.is_ok() => attempt,
+                    Some(layout) => self.construct(object, &layout, args),
+                    None if self.host.is_compilable(object) => {
+                        self.enter(Callee::User(object), true, |this| this.run_function(args))
+                    }
+                    None => attempt,
+                }
             }
             _ => bail!("{} cannot be called", callee.kind()),
         }
+    }
+
+    fn call_host(&mut self, object: Handle, args: &Args) -> Result<Val> {
+        let positional = args.positional.iter().map(for_host).collect::<Result<Vec<_>>>()?;
+        let keywords = args.keywords.iter().map(|(name, value)| Ok((name.as_str(), for_host(value)?)));
+        let keywords = keywords.collect::<Result<Vec<_>>>()?;
+        let result = self.host.call(object, &positional, &keywords).map_err(Diagnostic::invalid)?;
+        self.import(&result)
+    }
+
+    /// Runs an `__init__`, and gives what it has made of its first argument.
+    pub(super) fn initialize(&mut self, function: Handle, args: Args) -> Result<Val> {
+        self.enter(Callee::User(function), true, |this| {
+            this.run_function(args)?;
+            let receiver = parameters(this.frame.syntax.function()?).next();
+            let instance = receiver.and_then(|receiver| this.frame.locals.get(&receiver.name().id)).cloned();
+            instance.ok_or_else(|| Diagnostic::invalid("`__init__` must take `self`"))
+        })
     }
 
     /// Calls `tl.<function>`.
@@ -125,6 +152,11 @@ impl Lowering<'_> {
     }
 
     fn inline(&mut self, callee: Callee, args: Args) -> Result<Val> {
+        self.enter(callee, false, |this| this.run_function(args))
+    }
+
+    /// Runs `body` in a new frame for `callee`.
+    fn enter(&mut self, callee: Callee, is_python: bool, body: impl FnOnce(&mut Self) -> Result<Val>) -> Result<Val> {
         if self.call_depth == limits::CALL_DEPTH {
             let error = Diagnostic::limit(format!("calls nest more than {} deep", limits::CALL_DEPTH));
             return Err(error.help("calls are inlined, so a recursion must end on a compile-time condition"));
@@ -138,10 +170,10 @@ impl Lowering<'_> {
                 files.len() - 1
             }) as u32;
         }
-        let frame = Frame { callee, syntax, file, locals: Locals::new(), exit: Exit::No, in_loop: false };
+        let frame = Frame { is_python, ..Frame::new(callee, syntax, file) };
         let caller = std::mem::replace(&mut self.frame, frame);
         self.call_depth += 1;
-        let result = self.run_function(args);
+        let result = body(self);
         self.call_depth -= 1;
         self.frame = caller;
         result.map_err(Diagnostic::leave_frame)
@@ -153,7 +185,7 @@ impl Lowering<'_> {
         let def = syntax.function()?;
         let names: Vec<_> = parameters(def).map(|parameter| parameter.name().as_str()).collect();
         let positions = names.len() - def.parameters.kwonlyargs.len();
-        if def.parameters.kwarg.is_some() {
+        if def.parameters.kwarg.is_some() && !self.frame.is_python {
             return Err(Diagnostic::unsupported(format_args!("the `**` parameter of `{}`", def.name)));
         }
         if let Some(rest) = &def.parameters.vararg {
@@ -165,6 +197,7 @@ impl Lowering<'_> {
             let name = parameter.name();
             let value = match (slot, &parameter.default, &self.frame.callee) {
                 (Some(value), ..) => value,
+                (None, None, _) if self.frame.is_python && COMPILER_PARAMETERS.contains(&name.as_str()) => Val::None,
                 (None, None, _) => bail!("the argument `{name}` of `{}` is missing", def.name),
                 (None, Some(default), Callee::Prelude(_)) => self.eval(default)?,
                 (None, Some(_), &Callee::User(function)) => {

@@ -25,7 +25,7 @@ impl Lowering<'_> {
             (Or, Val::Bool(a), Val::Bool(b)) => Ok(Val::Bool(a | b)),
             (Xor, Val::Bool(a), Val::Bool(b)) => Ok(Val::Bool(a ^ b)),
             (Add, Val::Str(a), Val::Str(b)) => Val::string(&format!("{a}{b}")),
-            (Add, Val::Tuple(a), Val::Tuple(b)) => self.tuple([&**a, &**b].concat()),
+            (Add, ..) if let (Some(a), Some(b)) = (lhs.as_tuple(), rhs.as_tuple()) => self.tuple([a, b].concat()),
             (Mul, Val::Tuple(items), count) | (Mul, count, Val::Tuple(items)) => {
                 let length = count.int("the count of a repeated tuple")?.max(0).saturating_mul(items.len() as i128);
                 if length > limits::CONSTANT_SIZE as i128 {
@@ -48,8 +48,10 @@ impl Lowering<'_> {
         self.spend(1)?;
         let holds_value = |value: &Val| value.is_number() || matches!(value, Val::Tile(_));
         match (lhs, rhs) {
-            (Val::Tuple(a), Val::Tuple(b)) if a.len() == b.len() => {
-                a.iter().zip(&**b).try_fold(true, |equal, (a, b)| Ok(equal && self.equal(a, b)?))
+            _ if let (Some(a), Some(b)) = (lhs.as_tuple(), rhs.as_tuple())
+                && a.len() == b.len() =>
+            {
+                a.iter().zip(b).try_fold(true, |equal, (a, b)| Ok(equal && self.equal(a, b)?))
             }
             (Val::Object(_), _) | (_, Val::Object(_)) => self.ask_host("eq", &[lhs, rhs])?.flag("the result of `==`"),
             _ if lhs.is_number() && rhs.is_number() => Ok(order(lhs, rhs)? == Some(Ordering::Equal)),

@@ -1,10 +1,12 @@
 //! Changes of type and shape: literals to run-time values, casts, and broadcasting.
 
+use std::rc::Rc;
+
 use smalti_ir::{CastOp, CompareOp, Op, Scalar, Shape};
 
 use super::Lowering;
 use crate::diagnostic::{Result, bail};
-use crate::value::{Tile, Val};
+use crate::value::{Record, Tile, Val};
 use crate::{DType, Diagnostic, limits};
 
 pub fn scalar_of(dtype: DType) -> Result<Scalar> {
@@ -33,7 +35,7 @@ pub fn check_shape(sizes: impl IntoIterator<Item = i128>) -> Result<Shape> {
 }
 
 /// The type that a number takes when nothing else decides it.
-pub(super) fn literal_type(value: &Val) -> Result<DType> {
+pub fn literal_type(value: &Val) -> Result<DType> {
     match *value {
         Val::Bool(_) => Ok(DType::INT1),
         Val::Int(int) => [DType::INT32, DType::UINT32, DType::INT64, DType::UINT64]
@@ -78,6 +80,10 @@ impl Lowering<'_> {
             Val::Tuple(items) => {
                 self.spend(items.len())?;
                 Ok(Val::Tuple(items.iter().map(|item| self.decay(item.clone())).collect::<Result<_>>()?))
+            }
+            Val::Record(record) if record.layout.is_tuple => {
+                let fields = self.decay(Val::Tuple(record.values.clone()))?;
+                Ok(Val::Record(Rc::new(Record { values: fields.items().into(), ..Record::clone(record) })))
             }
             _ if value.is_number() => self.tile(&value).map(Val::Tile),
             _ => Ok(value),

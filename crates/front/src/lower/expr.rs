@@ -74,7 +74,9 @@ impl Lowering<'_> {
         for expr in exprs {
             match expr {
                 Expr::Starred(starred) => match self.eval(&starred.value)? {
-                    Val::Tuple(items) => self.spend(items.len()).map(|()| values.extend_from_slice(&items))?,
+                    ref tuple if let Some(items) = tuple.as_tuple() => {
+                        self.spend(items.len()).map(|()| values.extend_from_slice(items))?
+                    }
                     other => bail!("`*` spreads a tuple, not {}", other.kind()),
                 },
                 _ => values.push(self.eval(expr)?),
@@ -146,7 +148,10 @@ impl Lowering<'_> {
         let op = match op {
             ast::CmpOp::Is | ast::CmpOp::IsNot => return Ok(Val::Bool(lhs.is_same(rhs) == (op == ast::CmpOp::Is))),
             ast::CmpOp::In | ast::CmpOp::NotIn => {
-                let Val::Tuple(items) = rhs else { bail!("`in` searches a tuple, not {}", rhs.kind()) };
+                if let (Val::Str(part), Val::Str(text)) = (lhs, rhs) {
+                    return Ok(Val::Bool(text.contains(&**part) == (op == ast::CmpOp::In)));
+                }
+                let Some(items) = rhs.as_tuple() else { bail!("`in` searches a tuple, not {}", rhs.kind()) };
                 let found =
                     items.iter().try_fold(false, |found, item| Ok::<_, Diagnostic>(found || self.equal(lhs, item)?))?;
                 return Ok(Val::Bool(found == (op == ast::CmpOp::In)));
@@ -199,7 +204,9 @@ impl Lowering<'_> {
                 }
                 Ok(items[index.rem_euclid(length) as usize].clone())
             }
-            (Val::Object(_), _) => self.ask_host("getitem", &[owner, index]),
+            (Val::Record(record), _) if record.layout.is_tuple => self.index(&Val::Tuple(record.values.clone()), index),
+            (Val::Record(_), _) => self.call_method(owner, "__getitem__", vec![index.clone()].into()),
+            (Val::Object(_) | Val::Str(_), _) => self.ask_host("getitem", &[owner, index]),
             _ => bail!("{} cannot be indexed", owner.kind()),
         }
     }
@@ -210,7 +217,7 @@ impl Lowering<'_> {
             match index {
                 Val::None => shape.insert(axis.min(shape.len()), 1),
                 Val::Slice([None, None, None]) => {}
-                _ => bail!("a tile can only be indexed with `:` and `None`, not with {}", index.kind();
+                _ => bail!("unsupported tensor index: a tile takes only `:` and `None`, not {}", index.kind();
                     help "to pick elements, load them through pointers, or reduce a tl.where"),
             }
         }

@@ -27,7 +27,7 @@ impl Lowering<'_> {
     pub(super) fn run_for(&mut self, statement: &StmtFor) -> Result<()> {
         let sequence = self.eval(&statement.iter)?;
         if let Val::Range(range) = &sequence
-            && !range.unrolled
+            && !(range.unrolled || self.frame.is_python && sequence.tiles().is_empty())
         {
             return self.count(statement, range);
         }
@@ -43,9 +43,9 @@ impl Lowering<'_> {
     }
 
     /// The items of a compile-time sequence.
-    pub(super) fn unroll(&mut self, sequence: &Val) -> Result<Vec<Val>> {
+    pub fn unroll(&mut self, sequence: &Val) -> Result<Vec<Val>> {
         let range = match sequence {
-            Val::Tuple(items) => return Ok(items.to_vec()),
+            _ if let Some(items) = sequence.as_tuple() => return Ok(items.to_vec()),
             Val::Range(range) => range,
             _ => {
                 bail!("cannot loop over {}", sequence.kind(); help "loop over `range`, `tl.range` or `tl.static_range`")

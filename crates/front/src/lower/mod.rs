@@ -8,6 +8,7 @@ mod constant;
 mod convert;
 mod expr;
 mod loops;
+mod record;
 mod stmt;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use std::rc::Rc;
 
 pub use arithmetic::{Operator, by_class};
 pub use call::{Args, parameters};
-pub use convert::{check_shape, scalar_of};
+pub use convert::{check_shape, literal_type, scalar_of};
 use ruff_python_ast::name::Name as Identifier;
 use ruff_text_size::TextRange;
 use rustc_hash::FxHashMap;
@@ -45,6 +46,14 @@ struct Frame {
     locals: Locals,
     exit: Exit,
     in_loop: bool,
+    /// The function is not a jit function, so its variables keep constants, and its loops and assertions run now.
+    is_python: bool,
+}
+
+impl Frame {
+    fn new(callee: Callee, syntax: Rc<Syntax>, file: u32) -> Self {
+        Self { callee, syntax, file, locals: Locals::new(), exit: Exit::No, in_loop: false, is_python: false }
+    }
 }
 
 /// Whether the function has returned by this point.
@@ -77,7 +86,7 @@ impl<'a> Lowering<'a> {
     pub fn new(host: &'a mut dyn Host, kernel: Handle, syntax: Rc<Syntax>, name: &str) -> Self {
         let mut func = Func::new(name);
         func.files.push(syntax.source.file.clone());
-        let (callee, locals) = (Callee::User(kernel), Locals::new());
+
         let mut options = host.options();
         let debug = host.setting("TRITON_DEBUG").unwrap_or_default().to_lowercase();
         options.debug |= matches!(debug.as_str(), "1" | "true" | "on" | "yes" | "y");
@@ -87,7 +96,7 @@ impl<'a> Lowering<'a> {
             block: func.body,
             func,
             loc: Loc::default(),
-            frame: Frame { callee, syntax, file: 0, locals, exit: Exit::No, in_loop: false },
+            frame: Frame::new(Callee::User(kernel), syntax, 0),
             parsed: FxHashMap::default(),
             call_depth: 0,
             region_depth: 0,
@@ -123,6 +132,10 @@ impl<'a> Lowering<'a> {
     /// Whether the code being lowered is the user's, and not the prelude's.
     fn in_user_code(&self) -> bool {
         matches!(self.frame.callee, Callee::User(_))
+    }
+
+    pub fn in_python(&self) -> bool {
+        self.frame.is_python
     }
 
     pub fn shape(&self, tile: Tile) -> Shape {
@@ -164,6 +177,13 @@ impl<'a> Lowering<'a> {
             Constant::Tuple(items) => {
                 let items = items.iter().map(|item| self.import(item)).collect::<Result<_>>()?;
                 self.tuple(items)?
+            }
+            Constant::Record(class, fields) => {
+                let fields = fields.iter().map(|field| self.import(field)).collect::<Result<_>>()?;
+                self.record(*class, fields)?
+            }
+            Constant::Language(path) if path == "target_info" => {
+                Val::Object(self.host.target_info().map_err(Diagnostic::invalid)?)
             }
             Constant::Language(path) => names::resolve(path)?,
             Constant::Function(handle) => Val::Function(*handle),

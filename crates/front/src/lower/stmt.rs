@@ -48,19 +48,19 @@ impl Lowering<'_> {
             Stmt::Expr(statement) => self.eval(&statement.value).map(|value| self.keep_promise(&value)),
             Stmt::Assign(assign) => {
                 let value = self.eval(&assign.value)?;
-                let value = self.decay(value)?;
+                let value = self.settle(value)?;
                 assign.targets.iter().try_for_each(|target| self.assign(target, value.clone()))
             }
             Stmt::AugAssign(assign) => {
                 let value = self.eval_binary(assign.op, &assign.target, &assign.value)?;
-                let value = self.decay(value)?;
+                let value = self.settle(value)?;
                 self.assign(&assign.target, value)
             }
             Stmt::AnnAssign(assign) => {
                 let Some(value) = &assign.value else { return Ok(()) };
                 let (annotation, mut value) = (self.eval(&assign.annotation)?, self.eval(value)?);
                 if annotation != Val::Builtin(Module::Language.name("constexpr")) {
-                    value = self.decay(value)?;
+                    value = self.settle(value)?;
                 }
                 self.assign(&assign.target, value)
             }
@@ -70,7 +70,7 @@ impl Lowering<'_> {
             }
             Stmt::Return(statement) => {
                 let value = statement.value.as_deref().map_or(Ok(Val::None), |value| self.eval(value))?;
-                self.frame.exit = Exit::Yes(self.decay(value)?);
+                self.frame.exit = Exit::Yes(self.settle(value)?);
                 Ok(())
             }
             Stmt::If(statement) => self.run_if(&statement.test, &statement.body, &statement.elif_else_clauses),
@@ -83,9 +83,10 @@ impl Lowering<'_> {
             Stmt::While(statement) => self.run_while(statement),
             Stmt::Assert(statement) => {
                 let test = self.eval(&statement.test)?;
-                let message = statement.msg.as_deref().filter(|_| self.options.debug);
+                let function = if self.frame.is_python { "static_assert" } else { "device_assert" };
+                let message = statement.msg.as_deref().filter(|_| self.options.debug || self.frame.is_python);
                 let message = message.map_or(Ok(Val::None), |message| self.eval(message))?;
-                self.call_language("device_assert", vec![test, message]).map(drop)
+                self.call_language(function, vec![test, message]).map(drop)
             }
             Stmt::Raise(_) => bail!("the kernel reaches a `raise`"),
             Stmt::Break(_) => Err(refuse("`break`").help("use a `while` loop with the condition in its test")),
@@ -102,6 +103,11 @@ impl Lowering<'_> {
             Stmt::Global(_) | Stmt::Nonlocal(_) => Err(refuse("assigning to an outer variable")),
             _ => Err(refuse("this kind of statement")),
         }
+    }
+
+    /// What a variable holds once `value` is assigned to it.
+    fn settle(&mut self, value: Val) -> Result<Val> {
+        if self.frame.is_python { Ok(value) } else { self.decay(value) }
     }
 
     /// After `tl.multiple_of(x, n)` as a statement, `x` means the hint's result until the end of the region.
@@ -122,12 +128,24 @@ impl Lowering<'_> {
                 self.frame.locals.insert(name.id.clone(), value);
                 Ok(())
             }
-            (Expr::Tuple(ast::ExprTuple { elts, .. }) | Expr::List(ast::ExprList { elts, .. }), _) => match &value {
-                Val::Tuple(items) if items.len() == elts.len() => {
-                    elts.iter().zip(&**items).try_for_each(|(target, item)| self.assign(target, item.clone()))
+            (Expr::Tuple(ast::ExprTuple { elts, .. }) | Expr::List(ast::ExprList { elts, .. }), _) => {
+                match value.as_tuple() {
+                    Some(items) if items.len() == elts.len() => {
+                        elts.iter().zip(items).try_for_each(|(target, item)| self.assign(target, item.clone()))
+                    }
+                    _ => bail!("cannot unpack {} into {} names", value.kind(), elts.len()),
                 }
-                _ => bail!("cannot unpack {} into {} names", value.kind(), elts.len()),
-            },
+            }
+            (Expr::Attribute(field), _)
+                if self.frame.is_python
+                    && let Val::Record(record) = self.eval(&field.value)? =>
+            {
+                if self.frame.syntax.function()?.name.as_str() != "__init__" {
+                    bail!("only `__init__` can set a field"; help "return a new instance");
+                }
+                let changed = self.record(record.class, record.with_field(&field.attr, value)?)?;
+                self.assign(&field.value, changed)
+            }
             _ => bail!("only names can be assigned to: tiles and tuples never change";
                 help "build a new tile with tl.where, or write to memory with tl.store"),
         }

@@ -29,8 +29,8 @@ def _to_fp8e4b15(x):
 
 def _from_e2m1(packed, axis):
     # Two to a byte, the low one first. Set into an fp16's lowest exponent bits, each is 2^14 times too small.
-    byte = _pick(packed, tl.arange(0, 2 * packed.shape[axis]) >> 1, axis).to(tl.int32)
-    nibble = byte >> (_positions(byte, axis) & 1) * 4
+    byte = tl._pick(packed, tl.arange(0, 2 * packed.shape[axis]) >> 1, axis).to(tl.int32)
+    nibble = byte >> (tl._positions(byte, axis) & 1) * 4
     return ((nibble & 8) << 12 | (nibble & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
 

@@ -126,7 +126,7 @@ def topk(x, k, dim=None, descending=True):
     tl.static_assert(1 <= k and k <= x.shape[axis], f"`k` must be from 1 to {x.shape[axis]}, not {k}")
     top = _first_in_order(x, k, axis, descending)
     # Triton drops elements with `tl.max`, which widens narrow types.
-    return top if k == x.shape[axis] else _at_least_32_bits(top)
+    return top if k == x.shape[axis] else tl._at_least_32_bits(top)
 
 
 def bitonic_merge(x, dim=None, descending=False):
