@@ -197,7 +197,7 @@ impl Plan {
         for (position, &arg) in data.args.iter().enumerate() {
             let repeated = match data.op {
                 Op::Store(hints) => position < 2 || hints.volatile,
-                // The last three run a lane at a time, so their operands are better computed beforehand.
+                // The last three may run a lane at a time, so their operands are better computed beforehand.
                 Op::Broadcast | Op::Load(_) | Op::Atomic { .. } | Op::Scan { .. } | Op::Histogram => true,
                 _ => false,
             };

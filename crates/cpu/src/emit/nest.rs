@@ -44,7 +44,7 @@ impl Nest {
     fn header(&self, axis: usize, step: u32) -> String {
         let size = self.shape[axis];
         if self.reversed == Some(axis) {
-            format!("for (i64 i{axis} = {}; i{axis} >= 0; i{axis}--)", size - 1)
+            format!("for (i64 i{axis} = {}; i{axis} >= 0; i{axis} -= {step})", size - step)
         } else {
             format!("for (i64 i{axis} = 0; i{axis} < {size}; i{axis} += {step})")
         }

@@ -30,10 +30,14 @@ impl Emitter<'_> {
 
     pub(super) fn scan(&mut self, data: &InstData, axis: usize, reverse: bool) {
         let mut nest = self.combining_nest(data);
-        if nest.axis == axis {
+        nest.reversed = reverse.then_some(axis);
+        // Going backward, the lanes past the end of the row would come first.
+        if nest.axis == axis && reverse && nest.is_ragged() {
             nest.lanes = 1;
         }
-        nest.reversed = reverse.then_some(axis);
+        if nest.axis == axis && nest.lanes > 1 {
+            return self.scan_rows(data, nest, reverse);
+        }
         let first = if reverse { nest.shape[axis] - 1 } else { 0 };
         let totals: Vec<_> = data.results.iter().map(|&result| self.allocate(result, nest.axis)).collect();
         let earlier: Vec<_> = totals.iter().map(|total| total.shifted(axis, if reverse { 1 } else { -1 })).collect();
@@ -41,6 +45,44 @@ impl Emitter<'_> {
             this.accumulate(data, index, &format!("{} != {first}", index.0[axis]), &earlier, &totals, index);
         });
         data.results.iter().zip(totals).for_each(|(&result, total)| self.keep(result, total));
+    }
+
+    /// Scans along the vectors' own axis: first within a vector, by doubling distances, and then onto the one before.
+    fn scan_rows(&mut self, data: &InstData, nest: Nest, reverse: bool) {
+        let (region, axis, lanes, length) = (data.regions[0], nest.axis, nest.lanes, nest.row_length());
+        let totals: Vec<_> = data.results.iter().map(|&result| self.allocate(result, axis)).collect();
+        let types: Vec<_> = data.args.iter().map(|&arg| self.held(arg, lanes)).collect();
+        let (first_vector, last_lane) = if reverse { (length - lanes, 0) } else { (0, lanes - 1) };
+        self.each_row(nest, |this| {
+            let carry: Vec<_> = types.iter().map(|ty| this.code.define(ty, "{0}")).collect();
+            this.along_row(&[], |this, index| {
+                let mut total = this.operands(data, index);
+                for distance in (0..lanes.ilog2()).map(|step| 1 << step).take_while(|&distance| distance < length) {
+                    let behind = if reverse { distance } else { lanes - distance };
+                    let earlier = this.permute_lanes(&types, &total, |lane| (lane + behind) % lanes);
+                    let combined = this.combine(region, &earlier, &total);
+                    total = match reverse {
+                        true => this.where_below(&(lanes - distance).to_string(), &types, &combined, &total),
+                        false => this.where_below(&distance.to_string(), &types, &total, &combined),
+                    };
+                }
+                this.code.open(format_args!("if (i{axis} != {first_vector})"));
+                let combined = this.combine(region, &carry, &total);
+                this.assign(&total, &combined);
+                this.code.close();
+                let last = this.permute_lanes(&types, &total, |_| last_lane);
+                this.assign(&carry, &last);
+                totals.iter().zip(&total).for_each(|(buffer, total)| this.write(buffer, index, total));
+            });
+        });
+        data.results.iter().zip(totals).for_each(|(&result, total)| self.keep(result, total));
+    }
+
+    fn permute_lanes(&mut self, types: &[Type], vectors: &[String], from: impl Fn(u32) -> u32) -> Vec<String> {
+        let order = (0..self.nest.lanes).map(|lane| from(lane).to_string()).collect::<Vec<_>>().join(", ");
+        let permute =
+            |(ty, x): (&Type, &String)| self.code.define(ty, &format!("SHUFFLE({}, {x}, {x}, {order})", ty.unsigned()));
+        types.iter().zip(vectors).map(permute).collect()
     }
 
     fn combining_nest(&self, data: &InstData) -> Nest {
@@ -114,11 +156,7 @@ impl Emitter<'_> {
     fn across_lanes(&mut self, region: Block, types: &[Type], mut total: Vec<String>, mut live: u32) -> Vec<String> {
         while live > 1 {
             let half = live.next_power_of_two() / 2;
-            let order = (0..self.nest.lanes).map(|lane| (lane ^ half).to_string()).collect::<Vec<_>>().join(", ");
-            let swap = |(ty, x): (&Type, &String)| {
-                self.code.define(ty, &format!("SHUFFLE({}, {x}, {x}, {order})", ty.unsigned()))
-            };
-            let upper: Vec<_> = types.iter().zip(&total).map(swap).collect();
+            let upper = self.permute_lanes(types, &total, |lane| lane ^ half);
             let combined = self.combine(region, &total, &upper);
             total = if live == 2 * half {
                 combined

@@ -110,7 +110,7 @@ fn matmuls() {
 
 #[test]
 fn reductions_and_scans_with_several_values() {
-    for (rows, columns, axis) in [(5, 37, 1), (5, 37, 0), (3, 300, 1), (20, 3, 1)] {
+    for (rows, columns, axis) in [(5, 37, 1), (5, 37, 0), (3, 320, 1), (20, 3, 1)] {
         let (k, [x, out]) = Kernel::new([Ptr; 2]);
         let at = k.add(k.mul(k.column(k.iota(rows)), k.int(columns)), k.row(k.iota(columns)));
         let (tile, size) = (k.load(I32, x, at, k.always()), rows * columns);
