@@ -133,10 +133,11 @@ def test_target_info_and_types_at_compile_time():
         tl.static_assert(tl.standard._log2(64) == 6 and tl.core.get_int_dtype(16, False) == tl.dtype("uint16"))
         tl.static_assert(isinstance(one.type, tl.constexpr_type) and one.type.is_int())
         tl.static_assert(tl.arange(0, 4).type.with_element_ty(tl.int8) == tl.block_type(tl.int8, [4]))
+        tl.static_assert(tl.extra.cuda.num_threads() == 256)
         tl.store(p, tl.target_info.cuda_capability_geq(5) + 2 * tl.target_info.is_hip())
 
     out = torch.full((1,), 9)
-    kernel[(1,)](out, 1)
+    kernel[(1,)](out, 1, num_warps=8)
     assert out == (smalti.runtime.driver.active.get_current_target().backend == "cuda")
 
 

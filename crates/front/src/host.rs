@@ -79,11 +79,13 @@ pub struct Options {
     pub debug: bool,
     /// Whether, under `debug`, it is asserted that `+`, `-` and `*` on integers of up to 32 bits do not overflow.
     pub sanitize_overflow: bool,
+    /// What `tl.extra.cuda.num_warps()` gives. Without it, that is refused.
+    pub warps: Option<u32>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { debug: false, sanitize_overflow: true }
+        Self { debug: false, sanitize_overflow: true, warps: None }
     }
 }
 

@@ -57,7 +57,9 @@ fn is_language(object: &Bound<'_, PyAny>) -> bool {
 /// The class of `object`, if that is a named tuple or an aggregate.
 pub fn record_class<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
     let (py, class) = (object.py(), object.get_type().into_any());
-    let is_named_tuple = object.is_instance_of::<PyTuple>() && class.hasattr(intern!(py, "_make"))?;
+    let is_named_tuple = object.is_instance_of::<PyTuple>()
+        && class.hasattr(intern!(py, "_fields"))?
+        && class.hasattr(intern!(py, "_make"))?;
     Ok((is_named_tuple || class.hasattr(intern!(py, "__smalti_aggregate__"))?).then_some(class))
 }
 

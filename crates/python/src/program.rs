@@ -73,7 +73,10 @@ impl Program {
     /// Runs the front end on a `JITFunction`. Also gives the variables that it read.
     pub fn compile(function: &Bound<'_, PyAny>, interface: Interface) -> PyResult<(Self, Vec<Read>)> {
         let (py, began) = (function.py(), Instant::now());
-        let mut host = PythonHost::new(py, interface.settings.front);
+        let mut host = PythonHost::new(
+            py,
+            smalti_front::Options { warps: Some(interface.settings.back.warps), ..interface.settings.front },
+        );
         let handle = host.handle(function);
         let arguments = tokens::decode(py, &interface.tokens, &interface.objects, &mut host)?;
         let mut func = smalti_front::compile(&mut host, handle, &arguments).map_err(|error| source_error(&error))?;

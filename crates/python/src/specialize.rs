@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use smalti_front::DType;
 
 use crate::arrays::{Array, is_numpy_scalar};
+use crate::host::record_class;
 use crate::package::{CONSTEXPR, DESCRIPTOR, DTYPE, JIT};
 use crate::signature::Parameter;
 use crate::tokens::{Objects, Token};
@@ -54,6 +55,7 @@ impl<'a, 'py> Specialized<'a, 'py> {
                 Token::Value(dtype, declaration.get_item(2)?.extract()?)
             }
             "tuple" => Token::Tuple(content.len()?),
+            "named" => Token::Named(self.objects.number(&declaration.get_item(2)?)?),
             "descriptor" => {
                 Token::Descriptor { rank: content.len()? / 3, pads_with_nan: declaration.get_item(2)?.is_truthy()? }
             }
@@ -75,7 +77,7 @@ impl<'a, 'py> Specialized<'a, 'py> {
             Token::Float(float.value().to_bits())
         } else if value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>() {
             let items = value.try_iter()?.collect::<PyResult<SmallVec<[_; 8]>>>()?;
-            self.tokens.push(Token::Tuple(items.len()));
+            self.begin_tuple(value, items.len())?;
             return items.iter().try_for_each(|item| self.constant(item, deeper(nesting)?));
         } else if CONSTEXPR.includes(value)? {
             return self.constant(&value.getattr(intern!(py, "value"))?, deeper(nesting)?);
@@ -106,7 +108,7 @@ impl<'a, 'py> Specialized<'a, 'py> {
         } else if value.is_none() {
             self.tokens.push(Token::None);
         } else if let Ok(tuple) = value.cast::<PyTuple>() {
-            self.tokens.push(Token::Tuple(tuple.len()));
+            self.begin_tuple(value, tuple.len())?;
             tuple.iter().try_for_each(|item| self.inferred(parameter, &item, deeper(nesting)?))?;
         } else if DESCRIPTOR.includes(value)? {
             self.descriptor(parameter, value)?;
@@ -127,6 +129,16 @@ impl<'a, 'py> Specialized<'a, 'py> {
                 value.get_type().name()?
             )));
         }
+        Ok(())
+    }
+
+    fn begin_tuple(&mut self, tuple: &Bound<'py, PyAny>, count: usize) -> PyResult<()> {
+        if !tuple.is_exact_instance_of::<PyTuple>()
+            && let Some(class) = record_class(tuple)?
+        {
+            self.tokens.push(Token::Named(self.objects.number(&class)?));
+        }
+        self.tokens.push(Token::Tuple(count));
         Ok(())
     }
 

@@ -22,6 +22,8 @@ pub enum Token {
     Object(usize),
     /// This many items follow.
     Tuple(usize),
+    /// A tuple follows, which is a named one of the class with this number in [`Objects`].
+    Named(usize),
     /// The base follows, and then each axis's size, each one's stride, and each one's block size.
     Descriptor {
         rank: usize,
@@ -34,6 +36,7 @@ impl Token {
     pub fn parts(self) -> usize {
         match self {
             Self::Tuple(count) => count,
+            Self::Named(_) => 1,
             Self::Descriptor { rank, .. } => 1 + 3 * rank,
             _ => 0,
         }
@@ -85,6 +88,7 @@ pub fn declaration<'py>(py: Python<'py>, tokens: &mut &[Token], objects: &Object
         Token::Int(int) => ("constant", int).into_bound_py_any(py),
         Token::Float(bits) => ("constant", f64::from_bits(bits)).into_bound_py_any(py),
         Token::Object(number) => ("constant", &objects.all[number]).into_bound_py_any(py),
+        Token::Named(class) => ("named", parts, &objects.all[class]).into_bound_py_any(py),
         Token::Tuple(_) => ("tuple", parts).into_bound_py_any(py),
         Token::Descriptor { pads_with_nan, .. } => ("descriptor", parts, pads_with_nan).into_bound_py_any(py),
     }
@@ -121,6 +125,10 @@ impl Decoder<'_, '_> {
                 let items = self.arguments(count)?;
                 let constants = items.iter().map(|item| as_constant(item).cloned()).collect::<Option<_>>();
                 constants.map_or(Argument::Tuple(items), |constants| Argument::Constant(Constant::Tuple(constants)))
+            }
+            Token::Named(class) => {
+                let count = take(&mut self.tokens).parts();
+                Argument::Record(self.host.handle(self.objects.all[class].bind(self.py)), self.arguments(count)?)
             }
             Token::Descriptor { rank, pads_with_nan } => {
                 let (base, shape, strides) = (Box::new(self.argument()?), self.arguments(rank)?, self.arguments(rank)?);

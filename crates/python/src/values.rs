@@ -53,6 +53,7 @@ impl<'a, 'py> Values<'a, 'py> {
                 Ok(self.last_divides(divisor))
             }
             Token::Int(int) if !value.eq(int)? => Err(compiled_for(int, value)),
+            Token::Named(_) => self.conform(tokens, parameter, value),
             Token::Tuple(count) => {
                 let items = value.cast::<PyTuple>().ok().filter(|items| items.len() == count);
                 let items = items.ok_or_else(|| compiled_for(format_args!("a tuple of {count}"), value))?;

@@ -8,8 +8,9 @@ from typing import Any
 
 from .._utils import canonicalize_dtype
 
-#: One argument: `("value", type, divisor)`, `("constant", value)`, `("tuple", items)`, or `("descriptor", parts,
-#: pads_with_nan)`, whose parts are the base, the sizes, the strides and the block's sizes.
+#: One argument: `("value", type, divisor)`, `("constant", value)`, `("tuple", items)`, `("named", [tuple],
+#: class)`, or `("descriptor", parts, pads_with_nan)`, whose parts are the base, the sizes, the strides and the block's
+#: sizes.
 Declaration = tuple[Any, ...]
 #: A parameter's position, and then positions in the tuples within it.
 Path = tuple[int, ...]
@@ -20,7 +21,8 @@ def declare(path: Path, kind: object, constants: Mapping[Path, object], attrs: M
     if path in constants:
         return "constant", constants[path]
     if isinstance(kind, tuple | list):
-        return "tuple", [declare((*path, at), item, constants, attrs) for at, item in enumerate(kind)]
+        items = "tuple", [declare((*path, at), item, constants, attrs) for at, item in enumerate(kind)]
+        return ("named", [items], type(kind)) if hasattr(kind, "_fields") else items
     if not isinstance(kind, str) or kind == "constexpr":
         raise ValueError("it has neither a type in the signature nor a value among the constants")
     if descriptor := re.fullmatch(r"tensordesc<(\w+)\[([\d, ]+)\]>", kind):
@@ -44,6 +46,8 @@ def describe(
         kind, content, *rest = declaration
         if kind == "tuple":
             return tuple(entry((*path, at), item) for at, item in enumerate(content))
+        if kind == "named":
+            return rest[0]._make(entry(path, content[0]))
         if kind == "descriptor":
             block = [size for _, size in content[-(len(content) // 3) :]]
             return f"tensordesc<{_short(content[0][1])[1:]}{block}>"

@@ -4,6 +4,7 @@ from ._builtin import builtins
 
 globals().update(
     builtins(
-        "", "pair_uniform_to_normal philox philox_impl rand rand4x randint randint4x randn randn4x uint_to_uniform_float"
+        "",
+        "pair_uniform_to_normal philox philox_impl rand rand4x randint randint4x randn randn4x uint_to_uniform_float",
     )
 )

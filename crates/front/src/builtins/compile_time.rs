@@ -51,6 +51,14 @@ pub fn static_print(cx: &mut Lowering, args: Args) -> Result<Val> {
     Ok(Val::None)
 }
 
+/// `count` for each warp that the launch asks for.
+pub fn per_warp(cx: &mut Lowering, args: Args, count: i128) -> Result<Val> {
+    args.bind(0, [])?;
+    let warps =
+        cx.options.warps.ok_or_else(|| Diagnostic::unsupported("asking for the number of warps without a launch"))?;
+    Ok(Val::Int(count * i128::from(warps)))
+}
+
 pub fn pointer_type(_: &mut Lowering, args: Args) -> Result<Val> {
     let [element, ..] = args.bind(1, ["element_ty", "address_space", "const"])?;
     Ok(Val::DType(element.dtype("`element_ty`")?.pointer_to()))

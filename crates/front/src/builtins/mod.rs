@@ -51,6 +51,8 @@ pub fn find(name: &Name) -> Option<Builtin> {
         (Language, "atomic_xchg") => |cx, args| memory::atomic(cx, args, "xchg"),
         (Language, "atomic_cas") => memory::compare_exchange,
         (Language, "debug_barrier") => |cx, args| memory::fence(cx, args, Op::Barrier),
+        (Cuda, "num_warps") => |cx, args| compile_time::per_warp(cx, args, 1),
+        (Cuda, "num_threads") => |cx, args| compile_time::per_warp(cx, args, 32),
         (Cuda, "gdc_wait") => |cx, args| memory::fence(cx, args, Op::AwaitPriorGrid),
         (Cuda, "gdc_launch_dependents") => |cx, args| memory::fence(cx, args, Op::StartNextGrid),
         (Language, "make_block_ptr") => window::make_block_ptr,
