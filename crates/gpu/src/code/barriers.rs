@@ -18,18 +18,24 @@ pub enum Place {
 pub struct Touch {
     pub place: Place,
     pub writes: bool,
+    /// Accesses with the same number reach each address from one and the same thread, so they need no barrier.
+    pub stripe: Option<usize>,
 }
+
+/// Whether two pointer arguments may reach the same memory, given whether the barrier would stand in a loop.
+pub type MayAlias<'a> = &'a mut dyn FnMut(usize, usize, bool) -> bool;
 
 struct Placer<'a> {
     barrier: &'a Inst,
-    may_alias: &'a mut dyn FnMut(usize, usize) -> bool,
+    may_alias: MayAlias<'a>,
+    loops: usize,
     holds_turn: bool,
     barrier_in_turn: bool,
 }
 
 /// Returns whether a barrier fell inside a turn.
-pub(super) fn place(nodes: &mut Vec<Node>, barrier: &Inst, may_alias: &mut dyn FnMut(usize, usize) -> bool) -> bool {
-    let mut placer = Placer { barrier, may_alias, holds_turn: false, barrier_in_turn: false };
+pub(super) fn place(nodes: &mut Vec<Node>, barrier: &Inst, may_alias: MayAlias) -> bool {
+    let mut placer = Placer { barrier, may_alias, loops: 0, holds_turn: false, barrier_in_turn: false };
     placer.visit(nodes, &mut Vec::new());
     placer.barrier_in_turn
 }
@@ -62,11 +68,13 @@ impl Placer<'_> {
                 Node::Loop { body, .. } => {
                     // The second trip starts with what the first left, which can only shrink as barriers are added.
                     let mut entry = pending.clone();
+                    self.loops += 1;
                     self.visit(body, pending);
                     if merge(&mut entry, pending.iter().cloned()) {
                         self.visit(body, &mut entry);
                         *pending = entry;
                     }
+                    self.loops -= 1;
                 }
                 Node::NextProgram => pending.retain(|touch| matches!(touch.place, Place::Scratch(_))),
                 Node::Turn(holds) => self.holds_turn = *holds,
@@ -77,9 +85,10 @@ impl Placer<'_> {
 
     fn conflict(&mut self, a: &Touch, b: &Touch) -> bool {
         (a.writes || b.writes)
+            && (a.stripe.is_none() || a.stripe != b.stripe)
             && match (&a.place, &b.place) {
                 (Place::Scratch(a), Place::Scratch(b)) => a.start < b.end && b.start < a.end,
-                (Place::Global(Some(a)), Place::Global(Some(b))) => (self.may_alias)(*a, *b),
+                (Place::Global(Some(a)), Place::Global(Some(b))) => (self.may_alias)(*a, *b, self.loops > 0),
                 (Place::Global(_), Place::Global(_)) => true,
                 _ => false,
             }

@@ -284,7 +284,7 @@ impl Code {
     }
 
     /// Places `barrier` between conflicting touches and removes dead code.
-    pub fn finish(mut self, barrier: Inst, may_alias: &mut dyn FnMut(usize, usize) -> bool) -> Finished {
+    pub fn finish(mut self, barrier: Inst, may_alias: barriers::MayAlias) -> Finished {
         let mut nodes = self.close().0;
         let barrier_in_turn = barriers::place(&mut nodes, &barrier, may_alias);
         let classes: Vec<RegClass> = self.registers.iter().map(|register| register.class).collect();

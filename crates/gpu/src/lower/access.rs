@@ -19,9 +19,25 @@ fn global(hints: MemoryHints) -> Access {
 
 impl Lower<'_> {
     pub(super) fn touch_global(&mut self, inst: Inst) {
+        self.touch_stripe(inst, None);
+    }
+
+    /// Announces an access that threads make in `layout`.
+    fn touch_in(&mut self, inst: Inst, layout: &Layout) {
+        let stripe = self.plan.phases.get(&inst).filter(|_| !layout.has_copies()).map(|phase| {
+            let stripe = (phase, layout.clone(), self.func.ty(self.func[inst].args[2]).elem.bytes());
+            self.stripes.iter().position(|known| *known == stripe).unwrap_or_else(|| {
+                self.stripes.push(stripe);
+                self.stripes.len() - 1
+            })
+        });
+        self.touch_stripe(inst, stripe);
+    }
+
+    fn touch_stripe(&mut self, inst: Inst, stripe: Option<usize>) {
         if self.role == Role::Consumer {
             let access = self.plan.accesses.iter().find(|access| access.inst == inst).expect("every access is listed");
-            self.code.touch(Touch { place: Place::Global(access.root), writes: access.writes });
+            self.code.touch(Touch { place: Place::Global(access.root), writes: access.writes, stripe });
         }
     }
 
@@ -73,7 +89,7 @@ impl Lower<'_> {
         let only = if hints.volatile { self.is_owner(&layout) } else { TRUE };
         let (runs, run) = self.runs(inst, &layout, only, u32::MAX);
         let (other, elem) = (self.registers(data.args[2], &layout), self.func.ty(result).elem);
-        self.touch_global(inst);
+        self.touch_in(inst, &layout);
         let mut regs = Vec::with_capacity(other.len());
         for ((address, guard), other) in runs.into_iter().zip(other.chunks(run)) {
             regs.extend(self.code.load(global(hints), guard, elem, address, other));
@@ -96,7 +112,7 @@ impl Lower<'_> {
         let widest = if self.plan.split.is_some() { PARCEL as u32 } else { u32::MAX };
         let (runs, run) = self.runs(inst, layout, owner, widest);
         if announces {
-            self.touch_global(inst);
+            self.touch_in(inst, layout);
         }
         for (number, ((address, guard), elements)) in runs.into_iter().zip(regs.chunks(run)).enumerate() {
             let is_known = self.has_total(layout, number * run);

@@ -91,8 +91,11 @@ pub fn lower(context: Context, chip: &Chip, options: &Options, oracle: &mut Orac
     let inputs = smallvec![imm(id), imm(team.threads())];
     let meeting =
         simt::Inst { op: simt::Op::BarrierSync, outputs: smallvec![], inputs, guard: None, source: Default::default() };
-    // A barrier costs a plain kernel less than a guard would cost its launch. Warpgroups must be free to drift apart.
-    let finished = code.finish(meeting, &mut |a, b| !plan.is_specialised() || roots_may_alias(oracle, a, b));
+    // One barrier costs a plain kernel less than a guard would cost its launch. But warps that go round a loop, and
+    // warpgroups, must be free to drift apart, so that some compute while others wait for memory.
+    let mut may_alias =
+        |a, b, is_in_loop: bool| !(is_in_loop || plan.is_specialised()) || roots_may_alias(oracle, a, b);
+    let finished = code.finish(meeting, &mut may_alias);
 
     let own = func[func.body]
         .params
@@ -178,6 +181,7 @@ impl<'a> Lower<'a> {
             converted: Default::default(),
             in_ring: Default::default(),
             staged: Default::default(),
+            stripes: Vec::new(),
             cursors: Vec::new(),
             slots: vec![None; plan.channels.len()],
             in_flight: Vec::new(),

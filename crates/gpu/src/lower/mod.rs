@@ -30,6 +30,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use smalti_ir::{Block, Func, Inst, Op, Value};
+use smalti_opt::poly::Poly;
 use smalti_simt::{self as simt, Operand, Reg, RegClass, SourceLine};
 
 pub use self::kernel::{Lowered, lower};
@@ -107,6 +108,8 @@ struct Lower<'a> {
     /// The ring loads that have arrived, and the operands that were staged ahead of a loop.
     in_ring: FxHashMap<Value, (usize, Operand)>,
     staged: FxHashMap<(Inst, usize), Resident>,
+    /// The phases, layouts and element sizes of the global accesses so far.
+    stripes: Vec<(&'a Poly, Layout, u32)>,
     cursors: Vec<Cursor>,
     /// Of the staging area, or of the inbox. No kernel has both.
     staging_parity: Reg,

@@ -37,7 +37,7 @@ impl Lower<'_> {
     }
 
     pub(super) fn touch_scratch(&mut self, range: &Range<u32>, writes: bool) {
-        self.code.touch(Touch { place: Place::Scratch(range.clone()), writes });
+        self.code.touch(Touch { place: Place::Scratch(range.clone()), writes, stripe: None });
     }
 
     /// The most that one exchange takes. Rings want the rest.

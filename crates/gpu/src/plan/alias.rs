@@ -4,6 +4,9 @@ use rustc_hash::FxHashSet;
 use smalti_ir::launch::{Guard, Oracle};
 use smalti_ir::{Def, Inst, MemoryOrder, Op, Value};
 
+use smalti_opt::poly::{Atom, Monomial, Poly};
+
+use super::Planner;
 use crate::structure::Structure;
 
 #[derive(Clone, Copy, Debug)]
@@ -78,4 +81,45 @@ pub fn roots_may_alias(oracle: &mut Oracle, a: usize, b: usize) -> bool {
 
 pub fn may_alias(oracle: &mut Oracle, a: &Access, b: &Access) -> bool {
     a.root.zip(b.root).is_none_or(|(a, b)| roots_may_alias(oracle, a, b))
+}
+
+impl Planner<'_, '_> {
+    /// For an access to one dense row, its address modulo the row's bytes, if that is the same throughout a program.
+    ///
+    /// Accesses that agree in this, and in their layout, reach each address from one and the same thread.
+    pub fn phase(&self, access: &Access) -> Option<Poly> {
+        let (func, data) = (self.func, &self.func[access.inst]);
+        (access.root.is_some() && matches!(data.op, Op::Load(_) | Op::Store(_))).then_some(())?;
+        let (ty, view) = (func.ty(data.args[2]), self.views.view(data.args[0], data.args[1]).ok()?);
+        let row = &view.axes[ty.shape.iter().position(|&size| size as usize == ty.elements())?];
+        let is_dense = row.stride.as_constant() == Some(ty.elem.bytes().into());
+        (is_dense && view.tests.is_empty() && row.wraps.is_empty()).then_some(())?;
+
+        let row_bytes = ty.elements() as i64 * i64::from(ty.elem.bytes());
+        let is_whole_rows = |count: i64, bytes: i64| count.checked_mul(bytes).is_some_and(|all| all % row_bytes == 0);
+        let counts_rows = |atom: &Atom, bytes: i64| {
+            let &Atom::First(value) = atom else { return false };
+            let Def::Param(body, 0) = func.def(value) else { return false };
+            let Some(outer) = self.structure.owner(body).filter(|&outer| func[outer].op == Op::For) else {
+                return false;
+            };
+            let [start, step] =
+                [0, 2].map(|at| func.constant(func[outer].args[at]).map(|bits| func.ty(value).elem.signed(bits)));
+            [start, step].into_iter().all(|count| count.is_some_and(|count| is_whole_rows(count, bytes)))
+        };
+        let matters = |(monomial, bytes): &(&Monomial, i64)| {
+            !is_whole_rows(1, *bytes) && !monomial.iter().any(|atom| counts_rows(atom, *bytes))
+        };
+        let phase: Poly =
+            view.origin.terms().filter(matters).map(|(monomial, bytes)| (monomial.clone(), bytes)).collect();
+        let varies = |atom: &Atom| {
+            let &Atom::First(value) = atom else { return true };
+            let is_loop = |inst: Inst| matches!(func[inst].op, Op::For | Op::While);
+            self.structure
+                .definer(value)
+                .is_some_and(|inst| is_loop(inst) || self.structure.ancestors(inst).any(is_loop))
+        };
+        let is_fixed = !phase.terms().flat_map(|(monomial, _)| monomial).any(varies);
+        is_fixed.then_some(phase)
+    }
 }

@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use smalti_ir::launch::{Guard, HostExpr, Oracle};
 use smalti_ir::{BinaryOp, Func, Inst, Op, Value};
 use smalti_opt::facts::AxisFacts;
+use smalti_opt::poly::Poly;
 use smalti_opt::view::Views;
 
 use self::alias::Access;
@@ -42,6 +43,7 @@ pub struct Plan {
     pub layouts: Layouts,
     pub facts: AxisFacts,
     pub accesses: Vec<Access>,
+    pub phases: FxHashMap<Inst, Poly>,
     pub channels: Vec<Channel>,
     pub rings: Vec<Ring>,
     pub stores: FxHashMap<Inst, TmaStore>,
@@ -151,6 +153,7 @@ impl Plan {
         let has_registers = is_hopper || mma::accumulators(func, &shapes) <= 64;
         let may_pair = groups == 1 && has_registers && !multicasts && !channels.is_empty() && !planner.oracle.ask(few);
 
+        let phases = planner.accesses.iter().filter_map(|access| Some((access.inst, planner.phase(access)?))).collect();
         let keeps_in_flight = options.allows(Feature::InFlight);
         let Planner { facts, accesses, dots, maps, remarks, .. } = planner;
         Self {
@@ -159,6 +162,7 @@ impl Plan {
             layouts,
             facts,
             accesses,
+            phases,
             channels,
             rings,
             stores,
