@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import smalti
 import smalti.language as tl
 from conftest import load_benchmark, needs_gpu
+from test_ptxas import PTXAS, assemble_ptx
 
 FAST = {"specialized", "persistent", "in-flight", "tma-stores=1"}
 
@@ -309,3 +310,72 @@ def test_a_loop_that_cannot_be_skewed_says_why(device):
     compiled = chained[(1,)](q, k, out, scores, 3)
     assert torch.equal(out, product(product(q, k), k).sum(0)) and "skewed" not in words(compiled)
     assert compiled.remarks[-1].endswith("not skewed: the loop stores, branches or holds another loop")
+
+
+@smalti.jit
+def scaled_sum(a, b, c, d, K, BM: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
+    m, n = tl.arange(0, BM)[:, None], tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
+    place = m * tl.num_programs(0) * BN + n
+    total = tl.load(c + place)
+    for start in range(0, K, 64):
+        k = start + tl.arange(0, 64)
+        total = tl.dot(tl.load(a + m * K + k[None, :]), tl.load(b + n * K + k[:, None]), total)
+    tl.store(d + place, tl.maximum(total, 0) if EPILOGUE == "relu" else total - tl.max(total, 1)[:, None])
+
+
+@pytest.mark.parametrize(("blocks", "k", "tile"), [(2, 320, (128, 64)), (3, 128, (64, 40)), (8, 576, (16, 8))], ids=str)
+def test_k_split_over_a_cluster(device, tmp_path, blocks, k, tile):
+    m, n = tile[0], 2 * tile[1]
+    a, b = small(m, k, device=device), small(n, k, device=device)
+    c, d = (small(m, n, device=device, dtype=torch.float32) for _ in range(2))
+    compiled = scaled_sum[(2,)](a, b, c, d, k, *tile, "relu", split_k_ctas=blocks)
+    assert torch.equal(d, (product(a, b.t()) + c).relu())
+    assert f"split-k={blocks}" in words(compiled) and not compiled.remarks
+    if PTXAS:
+        assemble_ptx(compiled.asm["ptx"], tmp_path)
+
+
+@pytest.mark.parametrize(("epilogue", "why"), [("relu", "another access may touch"), ("rows", "more than elementwise")])
+def test_k_stays_whole_where_blocks_could_not_finish_alone(device, epilogue, why):
+    a, b = small(64, 256, device=device), small(64, 256, device=device)
+    c = small(64, 64, device=device, dtype=torch.float32)
+    total = product(a, b.t()) + c
+    compiled = scaled_sum[(1,)](a, b, c, c, 256, 64, 64, epilogue, split_k_ctas=2)
+    assert torch.equal(c, total.relu() if epilogue == "relu" else total - total.amax(1, keepdim=True))
+    assert "split-k" not in compiled.schedule and any(why in remark for remark in compiled.remarks)
+
+
+@smalti.jit
+def store_chosen_rows(a, b, chosen, c):
+    i = tl.arange(0, 128)
+    total = tl.dot(tl.load(a + i[:, None] * 128 + i[None, :]), tl.load(b + i[:, None] * 128 + i[None, :]))
+    tl.store(c + i[:, None] * 128 + i[None, :], total, mask=(i[None, :] < 96) & (tl.load(chosen + i) > 0)[:, None])
+
+
+@pytest.mark.parametrize("holes", [[], [70], [0, 127]], ids=str)
+def test_a_loaded_mask_keeps_the_tma_store(device, tmp_path, holes):
+    a, b, c = (small(128, 128, device=device) for _ in range(3))
+    chosen = torch.ones(128, dtype=torch.int32, device=device)
+    chosen[holes] = 0
+    want = torch.where((chosen > 0)[:, None] & (torch.arange(128, device=device) < 96), product(a, b), c.float())
+    compiled = store_chosen_rows[(1,)](a, b, chosen, c)
+    assert torch.equal(c.float(), want) and "tma-stores=1" in words(compiled)
+    if PTXAS:
+        assemble_ptx(compiled.asm["ptx"], tmp_path)
+
+
+@smalti.jit
+def double_in_place(x, n, SHIFT: tl.constexpr):
+    for start in range(0, n, 512):
+        i = start + tl.arange(0, 512)
+        tl.store(x + i + SHIFT, 2 * tl.load(x + i))
+
+
+@pytest.mark.parametrize("shift", [0, 512, 16])
+def test_a_loop_has_barriers_only_if_its_threads_trade_addresses(device, shift):
+    x = small(2048, device=device, dtype=torch.float32)
+    want = x.clone()
+    for start in range(0, 1536, 512):
+        want[start + shift : start + shift + 512] = 2 * want[start : start + 512]
+    compiled = double_in_place[(1,)](x, 1536, shift)
+    assert torch.equal(x, want) and ("bar.sync" in compiled.asm["ptx"]) == (shift == 16)

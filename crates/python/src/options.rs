@@ -51,6 +51,7 @@ pub enum LaunchOption {
     Warps,
     Stages,
     Cluster,
+    Split,
     Fusion,
     DependentLaunch,
     Cooperative,
@@ -69,7 +70,7 @@ pub enum LaunchOption {
 
 use LaunchOption::*;
 
-pub const OPTIONS: [(&str, LaunchOption); 22] = [
+pub const OPTIONS: [(&str, LaunchOption); 23] = [
     ("num_warps", Warps),
     ("num_stages", Stages),
     ("enable_fp_fusion", Fusion),
@@ -90,6 +91,7 @@ pub const OPTIONS: [(&str, LaunchOption); 22] = [
     ("ir_override", Off("replacing the IR")),
     ("max_num_imprecise_acc_default", Off("a default for max_num_imprecise_acc")),
     ("num_ctas", Cluster),
+    ("split_k_ctas", Split),
     ("warp_size", Only("32")),
     ("default_dot_input_precision", Only("tf32")),
 ];
@@ -105,6 +107,10 @@ impl LaunchOption {
             Warps => back.warps = value.extract()?,
             Stages => back.stages = value.extract::<u32>()?.max(1),
             Cluster => back.cluster = value.extract::<u32>()?.clamp(1, 2),
+            Split => match value.extract()? {
+                blocks @ 1..=8 => back.split = blocks,
+                blocks => return Err(PyValueError::new_err(format!("it must be from 1 to 8, not {blocks}"))),
+            },
             Fusion => back.fuse_multiply_add = value.is_truthy()?,
             DependentLaunch => back.dependent_launch = value.is_truthy()?,
             Cooperative => driver.cooperative = value.is_truthy()?,
