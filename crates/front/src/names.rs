@@ -26,8 +26,8 @@ pub struct Name {
     pub member: Rc<str>,
 }
 
-/// Classes of `triton.language` that a kernel can name, but not call.
-const CLASSES: &str = "const slice tensor tensor_descriptor tensor_descriptor_base void";
+/// Members of `triton.language` that a kernel can name, but not call.
+const NAMES_ONLY: &str = "const extern_elementwise slice tensor tensor_descriptor tensor_descriptor_base void";
 
 impl Module {
     pub fn value(self) -> Val {
@@ -52,7 +52,7 @@ impl Module {
             (Extra | Cuda, "libdevice") => Libdevice.value(),
             (PropagateNan, "NONE" | "ALL") | (Cuda | Libdevice, _) => Val::Builtin(name),
             _ if builtins::find(&name).is_some() || prelude::defines(&name) => Val::Builtin(name),
-            (Language, _) if CLASSES.split(' ').any(|known| known == member) => Val::Builtin(name),
+            (Language, _) if NAMES_ONLY.split(' ').any(|known| known == member) => Val::Builtin(name),
             _ => return None,
         })
     }

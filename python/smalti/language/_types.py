@@ -101,6 +101,9 @@ class dtype(metaclass=_InLanguage):
     def is_const(self) -> bool:
         return False
 
+    def with_element_ty(self, element_ty: dtype) -> dtype:
+        return block_type(element_ty, self.shape) if isinstance(self, block_type) else element_ty
+
     def get_int_max_value(self) -> int:
         return (1 << (self.int_bitwidth - self.is_int_signed())) - 1
 

@@ -110,7 +110,7 @@ __all__ += ["bfloat16", "float16", "float32", "float64", "uint8", "uint16", "uin
 __all__ += ["float8e4b8", "float8e4b15", "float8e4nv", "float8e5", "float8e5b16"]
 __all__ += ["constexpr_type", "str_to_ty"]
 __all__ += _FUNCTIONS
-globals().update(_FUNCTIONS)
+globals().update(_FUNCTIONS, **builtins("", "extern_elementwise item"))
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

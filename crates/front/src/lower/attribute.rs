@@ -37,11 +37,12 @@ impl Lowering<'_> {
                 (matches!(name, "load" | "store" | "advance" | "gather" | "scatter") || name.starts_with("atomic_"))
                     .then(method)?
             }),
-            (Val::DType(dtype), _) => dtype_attribute(*dtype, name).or_else(|| dtype_query(*dtype, name).and(method())),
+            (Val::DType(_) | Val::BlockType(..), "with_element_ty") => method(),
+(Val::DType(dtype), _) => dtype_attribute(*dtype, name).or_else(|| dtype_query(*dtype, name).and(method())),
             (Val::BlockType(dtype, _), "element_ty" | "scalar") => Some(Val::DType(*dtype)),
             (Val::BlockType(_, shape), "shape") => Some(Val::ints(shape)),
             (Val::BlockType(_, shape), "numel") => Some(Val::Int(shape.iter().product::<u32>().into())),
-            (Val::BlockType(..), "with_element_ty" | "get_block_shapes") => method(),
+            (Val::BlockType(..), "get_block_shapes") => method(),
             (Val::BlockType(dtype, _), _) => dtype_query(*dtype, name).and(method()),
             // A constexpr is not told apart from the value inside it.
             (
@@ -108,7 +109,8 @@ impl Lowering<'_> {
                 return self.call(&caller, vec![receiver.clone()].into());
             }
             (Val::BlockType(_, shape), "get_block_shapes") => return args.bind(0, []).map(|[]| Val::ints(shape)),
-            (Val::BlockType(_, shape), "with_element_ty") => {
+            (Val::DType(_), "with_element_ty") => return args.bind(1, ["element_ty"]).map(|[element]| element),
+(Val::BlockType(_, shape), "with_element_ty") => {
                 return Ok(Val::BlockType(args.bind(1, ["scalar_ty"])?[0].dtype("the element's type")?, shape.clone()));
             }
             (Val::DType(dtype) | Val::BlockType(dtype, _), _) => {

@@ -59,20 +59,28 @@ def _logical_or(a, b):
     return tl.to_tensor(a) or tl.to_tensor(b)
 
 
-def _add(a, b):
+def _sum_combine(a, b):
     return a + b
 
 
-def _multiply(a, b):
+def _prod_combine(a, b):
     return a * b
 
 
-def _xor(a, b):
+def _xor_combine(a, b):
     return a ^ b
 
 
-def _or(a, b):
+def _or_combine(a, b):
     return a | b
+
+
+def _elementwise_max(a, b):
+    return tl.maximum(a, b)
+
+
+def _elementwise_min(a, b):
+    return tl.minimum(a, b)
 
 
 def _without_bf16(x):
@@ -92,32 +100,32 @@ def _summand(x, dtype):
 
 
 def sum(input, axis=None, keep_dims=False, dtype=None):
-    return tl.reduce(_summand(input, dtype), axis, _add, keep_dims)
+    return tl.reduce(_summand(input, dtype), axis, _sum_combine, keep_dims)
 
 
 def xor_sum(input, axis=None, keep_dims=False):
-    return tl.reduce(input, axis, _xor, keep_dims)
+    return tl.reduce(input, axis, _xor_combine, keep_dims)
 
 
 def reduce_or(input, axis=None, keep_dims=False):
-    return tl.reduce(input, axis, _or, keep_dims)
+    return tl.reduce(input, axis, _or_combine, keep_dims)
 
 
 def cumsum(input, axis=0, reverse=False, dtype=None):
-    return tl.associative_scan(_summand(_without_bf16(input), dtype), axis, _add, reverse)
+    return tl.associative_scan(_summand(_without_bf16(input), dtype), axis, _sum_combine, reverse)
 
 
 def cumprod(input, axis=0, reverse=False):
-    return tl.associative_scan(_without_bf16(input), axis, _multiply, reverse)
+    return tl.associative_scan(_without_bf16(input), axis, _prod_combine, reverse)
 
 
-def _first_maximum(a, i, b, j):
+def _argmax_combine_tie_break_left(a, i, b, j):
     # A NaN loses to any number, so the result does not depend on the order of combining.
     first = (a > b) | ((a == b) & (i < j)) | ((b != b) & ((a == a) | (i < j)))
     return tl.where(first, a, b), tl.where(first, i, j)
 
 
-def _first_minimum(a, i, b, j):
+def _argmin_combine_tie_break_left(a, i, b, j):
     first = (a < b) | ((a == b) & (i < j)) | ((b != b) & ((a == a) | (i < j)))
     return tl.where(first, a, b), tl.where(first, i, j)
 
@@ -129,11 +137,11 @@ def _extremum(x, axis, keep_dims, return_indices, of_values, with_indices):
 
 
 def max(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):
-    return _extremum(input, axis, keep_dims, return_indices, tl.maximum, _first_maximum)
+    return _extremum(input, axis, keep_dims, return_indices, _elementwise_max, _argmax_combine_tie_break_left)
 
 
 def min(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):
-    return _extremum(input, axis, keep_dims, return_indices, tl.minimum, _first_minimum)
+    return _extremum(input, axis, keep_dims, return_indices, _elementwise_min, _argmin_combine_tie_break_left)
 
 
 def argmax(input, axis, tie_break_left=True, keep_dims=False):
