@@ -1,4 +1,4 @@
-//! The limits past which a kernel is refused. `docs/language.md` states them.
+//! The limits past which a kernel is refused. `docs/triton.md` states them.
 
 pub const TILE_ELEMENTS: u64 = 1 << 20;
 pub const TILE_RANK: usize = 32;

@@ -38,7 +38,7 @@ impl Lowering<'_> {
                     .then(method)?
             }),
             (Val::DType(_) | Val::BlockType(..), "with_element_ty") => method(),
-(Val::DType(dtype), _) => dtype_attribute(*dtype, name).or_else(|| dtype_query(*dtype, name).and(method())),
+            (Val::DType(dtype), _) => dtype_attribute(*dtype, name).or_else(|| dtype_query(*dtype, name).and(method())),
             (Val::BlockType(dtype, _), "element_ty" | "scalar") => Some(Val::DType(*dtype)),
             (Val::BlockType(_, shape), "shape") => Some(Val::ints(shape)),
             (Val::BlockType(_, shape), "numel") => Some(Val::Int(shape.iter().product::<u32>().into())),
@@ -110,7 +110,7 @@ impl Lowering<'_> {
             }
             (Val::BlockType(_, shape), "get_block_shapes") => return args.bind(0, []).map(|[]| Val::ints(shape)),
             (Val::DType(_), "with_element_ty") => return args.bind(1, ["element_ty"]).map(|[element]| element),
-(Val::BlockType(_, shape), "with_element_ty") => {
+            (Val::BlockType(_, shape), "with_element_ty") => {
                 return Ok(Val::BlockType(args.bind(1, ["scalar_ty"])?[0].dtype("the element's type")?, shape.clone()));
             }
             (Val::DType(dtype) | Val::BlockType(dtype, _), _) => {

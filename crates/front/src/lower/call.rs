@@ -98,17 +98,13 @@ impl Lowering<'_> {
                 Some(builtin) => builtin(self, args),
                 None => self.inline(Callee::Prelude(name.clone()), args),
             },
-            &Val::Object(object) => {
-                let (attempt, layout) = (self.call_host(object, &args), self.host.class(object));
-                match layout {
-                    _ if attempt.is_ok() => attempt,
-                    Some(layout) => self.construct(object, &layout, args),
-                    None if self.host.is_compilable(object) => {
-                        self.enter(Callee::User(object), true, |this| this.run_function(args))
-                    }
-                    None => attempt,
+            &Val::Object(object) => self.call_host(object, &args).or_else(|error| match self.host.class(object) {
+                Some(layout) => self.construct(object, &layout, args),
+                None if self.host.is_compilable(object) => {
+                    self.enter(Callee::User(object), true, |this| this.run_function(args))
                 }
-            }
+                None => Err(error),
+            }),
             _ => bail!("{} cannot be called", callee.kind()),
         }
     }
