@@ -8,6 +8,7 @@ mod interval;
 pub mod poly;
 mod simplify;
 pub mod view;
+pub mod widen;
 
 use smalti_ir::Func;
 

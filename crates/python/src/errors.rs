@@ -23,7 +23,7 @@ pub fn runtime_error(error: Error) -> PyErr {
         Error::Gpu(GpuError::OutOfSharedMemory { .. }) | Error::Cpu(CpuError::TilesTooLarge(_)) => {
             OutOfResources::new_err(message)
         }
-        Error::Gpu(_) | Error::Cpu(_) => CompilationError::new_err(message),
+        Error::Assembly(_) | Error::Gpu(_) | Error::Cpu(_) => CompilationError::new_err(message),
         Error::Toolchain(_) => ToolchainError::new_err(message),
         Error::Fault(_) => KernelFault::new_err(message),
         _ => SmaltiError::new_err(message),

@@ -19,6 +19,8 @@ pub enum Error {
     #[error("{0}")]
     Launch(String),
     #[error(transparent)]
+    Assembly(#[from] smalti_assembly::Error),
+    #[error(transparent)]
     Gpu(#[from] smalti_gpu::Error),
     #[error(transparent)]
     Cpu(#[from] smalti_cpu::Error),

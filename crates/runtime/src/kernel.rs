@@ -1,11 +1,14 @@
 //! A kernel for one target, and the choice of its variant for a launch.
 
+mod huge;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use smalti_ir::launch::Launch;
 use smalti_ir::{Func, Scalar};
 
+use self::huge::Huge;
 use crate::staging::Staged;
 use crate::writes::written_arguments;
 use crate::{DriverOptions, Error, Options, Result, Stream, Target, Variant, catch_panics};
@@ -20,9 +23,12 @@ pub struct Kernel {
     driver: DriverOptions,
     written: Vec<bool>,
     optimizing: Duration,
-    /// Takes no lock, because asking a launch for its allocations may run anyone's code.
-    variants: boxcar::Vec<Arc<Variant>>,
+    variants: Variants,
+    huge: Option<Huge>,
 }
+
+/// Takes no lock, because asking a launch for its allocations may run anyone's code.
+type Variants = boxcar::Vec<Arc<Variant>>;
 
 impl Kernel {
     /// Checks and optimises `func`. Machine code is made for each kind of launch when the first arrives.
@@ -34,28 +40,19 @@ impl Kernel {
         catch_panics(|| {
             let began = Instant::now();
             smalti_ir::verify(&func).map_err(|error| Error::Internal(format!("invalid tile IR: {error}")))?;
-            if target != Target::Interpreter {
-                smalti_opt::optimize(&mut func);
-                smalti_ir::verify(&func).map_err(|error| Error::Internal(format!("invalid optimised IR: {error}")))?;
+            if !matches!(target, Target::Cuda(_)) {
+                smalti_assembly::expand(&mut func)?;
             }
-            let written = written_arguments(&func);
-            let (func, variants) = (Arc::new(func), boxcar::Vec::new());
-            Ok(Self {
-                func,
-                target,
-                options,
-                driver: DriverOptions::default(),
-                written,
-                optimizing: began.elapsed(),
-                variants,
-            })
+            let (huge, func) = (Huge::of(&func), optimized(func, target)?);
+            let (written, driver, variants) = (written_arguments(&func), DriverOptions::default(), Variants::new());
+            Ok(Self { func, target, options, driver, written, optimizing: began.elapsed(), variants, huge })
         })?
     }
 
     pub fn with_driver_options(self, driver: DriverOptions) -> Result<Self> {
         match driver.max_registers {
             Some(count @ (0 | 256..)) => Err(Error::Setting(format!("maxnreg must be from 1 to 255, not {count}"))),
-            _ => Ok(Self { driver, variants: boxcar::Vec::new(), ..self }),
+            _ => Ok(Self { driver, variants: Variants::new(), huge: self.huge.map(Huge::without_variants), ..self }),
         }
     }
 
@@ -87,7 +84,12 @@ impl Kernel {
     /// The variant for `launch`, if it has been compiled.
     #[inline]
     pub fn ready_variant(&self, launch: &dyn Launch) -> Option<&Arc<Variant>> {
-        self.variants.iter().map(|(_, variant)| variant).find(|variant| variant.admits(launch))
+        let variants = self.huge_for(launch).map_or(&self.variants, |huge| &huge.variants);
+        variants.iter().map(|(_, variant)| variant).find(|variant| variant.admits(launch))
+    }
+
+    fn huge_for(&self, launch: &dyn Launch) -> Option<&Huge> {
+        self.huge.as_ref().filter(|huge| huge.is_needed(launch))
     }
 
     /// The variant for `launch`, compiled now if need be.
@@ -95,10 +97,13 @@ impl Kernel {
         if let Some(variant) = self.ready_variant(launch) {
             return Ok(variant);
         }
-        let mut variant =
-            catch_panics(|| Variant::compile(&self.func, self.target, &self.options, self.driver, launch))??;
+        let (func, variants) = match self.huge_for(launch) {
+            Some(huge) => (catch_panics(|| huge.func(self.target))??, &huge.variants),
+            None => (&self.func, &self.variants),
+        };
+        let mut variant = catch_panics(|| Variant::compile(func, self.target, &self.options, self.driver, launch))??;
         variant.times.compiler += self.optimizing;
-        Ok(&self.variants[self.variants.push(Arc::new(variant))])
+        Ok(&variants[variants.push(Arc::new(variant))])
     }
 
     /// Runs the kernel, and returns the variant that ran. A GPU's launch returns once it is in `stream`.
@@ -128,6 +133,15 @@ impl Kernel {
             Ok(variant)
         }
     }
+}
+
+/// The interpreter is the reference for the optimiser too, so it runs what it is given.
+fn optimized(mut func: Func, target: Target) -> Result<Arc<Func>> {
+    if target != Target::Interpreter {
+        smalti_opt::optimize(&mut func);
+        smalti_ir::verify(&func).map_err(|error| Error::Internal(format!("invalid optimised IR: {error}")))?;
+    }
+    Ok(Arc::new(func))
 }
 
 pub fn pointer_arguments(func: &Func) -> impl Iterator<Item = usize> {
