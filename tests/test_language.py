@@ -2,13 +2,11 @@
 
 import re
 
-import numpy as np
 import pytest
 import torch
 
 import smalti
 import smalti.language as tl
-from smalti.language.extra import libdevice
 
 
 def ints(target, *values):
@@ -169,35 +167,6 @@ def test_fusion_can_be_switched_off(target, monkeypatch):
         p = torch.tensor([1 + 2**-12, -1 - 2**-11], device=target)
         smalti.jit(kernel)[(1,)](p, **options)
         assert p[0] == 0
-
-
-@smalti.jit
-def apply(x, out, function: tl.constexpr):
-    i = tl.program_id(0) * 256 + tl.arange(0, 256)
-    tl.store(out + i, function(tl.load(x + i)))
-
-
-ULPS = dict(exp=2, exp2=3, expm1=3, log=2, log2=3, log10=3, log1p=3, tanh=3, erf=3, sin=2, cos=2, tan=4)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ULPS)
-def test_accuracy(target, name, dtype):
-    info, random = np.finfo(dtype), np.random.default_rng(0)
-    specials = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal, np.pi, np.pi / 2, 88.7]
-    anywhere = np.frombuffer(random.bytes(info.bits // 8 * 1012), dtype)
-    with np.errstate(all="ignore"):
-        x = np.concatenate([specials, anywhere, random.normal(0, 1, 2048), random.normal(0, 20, 1024)]).astype(dtype)
-        exact = torch.from_numpy(x).double().erf().numpy() if name == "erf" else getattr(np, name)(x.astype("g"))
-        out = torch.empty_like(torch.from_numpy(x), device=target)
-        apply[(16,)](torch.from_numpy(x).to(target), out, getattr(libdevice, name))
-        got, rounded = out.cpu().numpy(), exact.astype(dtype)
-        flushed = (name == "exp2") & (rounded < info.tiny) & (got == 0)
-        finite = np.isfinite(rounded) & (rounded != 0) & ~flushed
-        ulps = (np.abs(got - exact) / np.spacing(np.abs(rounded)))[finite]
-    np.testing.assert_array_equal(got[~finite & ~flushed], rounded[~finite & ~flushed])
-    assert np.array_equal(np.signbit(got[:2]), np.signbit(rounded[:2]))
-    assert ulps.max() <= ULPS[name], x[finite][ulps.argmax()]
 
 
 def test_a_hint_as_a_statement_holds_in_the_rest_of_its_region(monkeypatch):

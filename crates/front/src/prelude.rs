@@ -1,5 +1,7 @@
 //! The part of the language that is written in the language. A function is parsed only when a kernel calls it.
 
+mod rounded;
+
 use std::sync::LazyLock;
 
 use rustc_hash::FxHashMap;
@@ -15,7 +17,14 @@ const FILES: &[(Module, &str)] = &[
     (Module::Language, include_str!("prelude/formats.py")),
     (Module::Language, include_str!("prelude/elementary.py")),
     (Module::Language, include_str!("prelude/trigonometry.py")),
-    (Module::Libdevice, include_str!("prelude/libdevice.py")),
+    (Module::Language, include_str!("prelude/series.py")),
+    (Module::Cuda, include_str!("prelude/cuda.py")),
+    (Module::Libdevice, include_str!("prelude/libdevice/bessel.py")),
+    (Module::Libdevice, include_str!("prelude/libdevice/circular.py")),
+    (Module::Libdevice, include_str!("prelude/libdevice/exponential.py")),
+    (Module::Libdevice, include_str!("prelude/libdevice/floats.py")),
+    (Module::Libdevice, include_str!("prelude/libdevice/instructions.py")),
+    (Module::Libdevice, include_str!("prelude/libdevice/special.py")),
 ];
 
 /// Each function's text, which runs from its `def` to the two blank lines after it.
@@ -32,15 +41,18 @@ pub fn defines(name: &Name) -> bool {
 }
 
 pub fn source(name: &Name) -> Option<Source> {
-    let text = FUNCTIONS.get(&(name.module, &*name.member))?;
-    Some(Source { text: text.to_string(), file: name.to_string(), first_line: 1 })
+    let written = FUNCTIONS.get(&(name.module, &*name.member)).map(ToString::to_string);
+    let text = written.or_else(|| rounded::source(&name.member).filter(|_| name.module == Module::Libdevice))?;
+    Some(Source { text, file: name.to_string(), first_line: 1 })
 }
 
-/// What the prelude's files import, or a private function of theirs.
-pub fn global(name: &str) -> Option<Val> {
+/// What the prelude's files import, a private function of theirs, or in libdevice any of its functions.
+pub fn global(caller: &Name, name: &str) -> Option<Val> {
     match name {
         "tl" => Some(Module::Language.value()),
         "intrinsics" => Some(Module::Intrinsics.value()),
+        "libdevice" => Some(Module::Libdevice.value()),
+        _ if caller.module == Module::Libdevice => Some(caller.module.name(name)).filter(defines).map(Val::Builtin),
         _ if name.starts_with('_') => Module::Language.member(name),
         _ => None,
     }

@@ -26,6 +26,11 @@ impl Lowering<'_> {
             (Xor, Val::Bool(a), Val::Bool(b)) => Ok(Val::Bool(a ^ b)),
             (Add, Val::Str(a), Val::Str(b)) => Val::string(&format!("{a}{b}")),
             (Add, ..) if let (Some(a), Some(b)) = (lhs.as_tuple(), rhs.as_tuple()) => self.tuple([a, b].concat()),
+            (Mul, Val::Str(text), count) | (Mul, count, Val::Str(text)) => {
+                // Just past the limit is as good as far past it.
+                let most = limits::CONSTANT_SIZE / text.len().max(1) + 1;
+                Val::string(&text.repeat(count.int("the count of a repeated string")?.clamp(0, most as i128) as usize))
+            }
             (Mul, Val::Tuple(items), count) | (Mul, count, Val::Tuple(items)) => {
                 let length = count.int("the count of a repeated tuple")?.max(0).saturating_mul(items.len() as i128);
                 if length > limits::CONSTANT_SIZE as i128 {

@@ -97,7 +97,7 @@ impl Lowering<'_> {
             None => {}
         }
         let global = match self.frame.callee {
-            Callee::Prelude(_) => prelude::global(name),
+            Callee::Prelude(ref caller) => prelude::global(caller, name),
             Callee::User(function) => {
                 let constant = self.host.global(function, name).map_err(Diagnostic::invalid)?;
                 constant.map(|constant| self.import(&constant)).transpose()?

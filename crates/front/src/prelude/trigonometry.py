@@ -1,4 +1,4 @@
-"""Sine, cosine and tangent, for fp32 and fp64 of any size, with no branches."""
+"""Sine and cosine, for fp32 and fp64 of any size, with no branches."""
 
 import intrinsics
 
@@ -72,34 +72,10 @@ def _quadrant_and_angle(x):
     return tl.where(small, 0, quadrant), tl.where(small, tl.abs(x), tl.where(tl.abs(x) < float("inf"), angle, x - x))
 
 
-def _sine_series(x):
-    # (sin(t) - t) / t**3 in x = t**2, for |t| <= pi / 4
-    single: tl.constexpr = """
-        -0.16666667 0.008333332 -0.00019840086 2.7249753e-06
-    """
-    double: tl.constexpr = """
-        -0.16666666666666666 0.008333333333333331 -0.00019841269841265052 2.7557319219328634e-06
-        -2.505210622879051e-08 1.605853103949209e-10 -7.586662967320986e-13
-    """
-    return intrinsics.polynomial(x, single if x.dtype.is_fp32() else double)
-
-
-def _cosine_series(x):
-    # (cos(t) - 1) / t**2 in x = t**2, for |t| <= pi / 4
-    single: tl.constexpr = """
-        -0.5 0.04166665 -0.0013887588 2.4463598e-05
-    """
-    double: tl.constexpr = """
-        -0.5 0.041666666666666664 -0.0013888888888888883 2.4801587301578177e-05 -2.7557319218177916e-07
-        2.0876754979660143e-09 -1.1470360828855776e-11 4.741065016705351e-14
-    """
-    return intrinsics.polynomial(x, single if x.dtype.is_fp32() else double)
-
-
 def _sine_from(quadrant, angle):
     square = angle * angle
-    sine = tl.fma(angle * square, _sine_series(square), angle)
-    cosine = intrinsics.fma(square, _cosine_series(square), 1.0)
+    sine = tl.fma(angle * square, tl._sin_series(square), angle)
+    cosine = intrinsics.fma(square, tl._cos_series(square), 1.0)
     value = tl.where((quadrant & 1) == 0, sine, cosine)
     return tl.where((quadrant & 2) == 0, value, intrinsics.negate(value))
 
