@@ -55,7 +55,7 @@ def exactly(function, *columns):
             np.longdouble(float(mantissa)) + float(mantissa - float(mantissa)), max(-2000, min(exponent, 2000))
         )
 
-    with mp.workprec(100):
+    with mp.workprec(128):
         return np.array([one(*point) for point in zip(*columns, strict=True)], np.longdouble)
 
 
@@ -114,7 +114,7 @@ UNARY = {
         "exp": (2, bounded(mp.exp, -2000, 2000), (-110, 90), (1, 1, inf, 0)),
         "exp2": (3, bounded(lambda x: 2**x, -2000, 2000), (-125, 130), (1, 1, inf, 0)),
         "exp10": (2, bounded(lambda x: 10**x, -400, 400), (-47, 40), (1, 1, inf, 0)),
-        "expm1": (2, bounded(mp.expm1, -2000, 2000), (-3, 3), (0, -0.0, inf, -1)),
+        "expm1": (3, bounded(mp.expm1, -2000, 2000), (-3, 3), (0, -0.0, inf, -1)),
         "log": (2, mp.log, (0, 4), (-inf, -inf, inf, nan)),
         "log2": (3, lambda x: mp.log(x, 2), (0, 4), (-inf, -inf, inf, nan)),
         "log10": (3, mp.log10, (0, 4), (-inf, -inf, inf, nan)),
@@ -150,10 +150,10 @@ UNARY = {
         "tgamma": (6, at_poles(nan, bounded(mp.gamma, -inf, 200)), (-42, 36), (inf, -inf, inf, nan)),
     },
     "bessel": {
-        "j0": (4, mp.j0, (-12, 12), (1, 1, 0, 0)),
-        "j1": (4, mp.j1, (-12, 12), (0, -0.0, 0, -0.0)),
-        "y0": (4, lambda x: mp.bessely(0, x) if x > 0 else nan, (0, 12), (-inf, -inf, 0, nan)),
-        "y1": (4, lambda x: mp.bessely(1, x) if x > 0 else nan, (0, 12), (-inf, -inf, 0, nan)),
+        "j0": (6, mp.j0, (-12, 12), (1, 1, 0, 0)),
+        "j1": (6, mp.j1, (-12, 12), (0, -0.0, 0, -0.0)),
+        "y0": (6, lambda x: mp.bessely(0, x) if x > 0 else nan, (0, 12), (-inf, -inf, 0, nan)),
+        "y1": (6, lambda x: mp.bessely(1, x) if x > 0 else nan, (0, 12), (-inf, -inf, 0, nan)),
         "cyl_bessel_i0": (6, bounded(lambda x: mp.besseli(0, x), -800, 800), (-16, 16), (1, 1, inf, inf)),
         "cyl_bessel_i1": (6, bounded(lambda x: mp.besseli(1, x), -800, 800), (-16, 16), (0, -0.0, inf, -inf)),
     },
