@@ -1,6 +1,6 @@
 //! Reductions and scans with a combining function.
 
-use smalti_ir::{BinaryOp, Block, Builder, Inst, Op, Scalar, Type};
+use smalti_ir::{BinaryOp, Block, Builder, Func, Inst, Op, Scalar, Type};
 
 use super::shape::{axis_of, iota_along, shape_of};
 use crate::diagnostic::{Result, bail};
@@ -104,6 +104,7 @@ fn combine(cx: &mut Lowering, op: Op, tiles: &[Tile], function: &Val, shape: &[u
         checked.collect::<Result<_>>()
     })?;
     cx.func[region].yields = combined;
+    drop_unused(&mut cx.func, region);
     let assertions = carry_assertions(cx, region);
     let is_plain = cx.func[region].insts.iter().map(|&inst| &cx.func[inst]).all(|inst| {
         (inst.op.is_elementwise() || matches!(inst.op, Op::Const(_))) && cx.func.ty(inst.results[0]).is_scalar()
@@ -145,4 +146,18 @@ fn carry_assertions(cx: &mut Lowering, region: Block) -> Vec<Inst> {
         func[region].yields.push(all);
     }
     assertions
+}
+
+/// Inductor's combining functions make a tile only to ask for its type.
+fn drop_unused(func: &mut Func, region: Block) {
+    let (mut used, mut kept) = (func[region].yields.to_vec(), func[region].insts.clone());
+    kept.reverse();
+    kept.retain(|&inst| {
+        let data = &func[inst];
+        let is_needed = !data.op.is_pure() || data.results.iter().any(|result| used.contains(result));
+        used.extend(data.args.iter().filter(|_| is_needed));
+        is_needed
+    });
+    kept.reverse();
+    func[region].insts = kept;
 }
