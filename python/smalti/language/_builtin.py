@@ -9,6 +9,8 @@ class Builtin:
     def __init__(self, path: str) -> None:
         self.__smalti_builtin__ = path
         self.__name__ = path.rpartition(".")[2]
+        # When Inductor copies a kernel, it imports the names that this uses only if they say that they are Triton's.
+        self.__module__ = f"triton.language.{path}".rpartition(".")[0]
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         raise RuntimeError(
