@@ -52,28 +52,37 @@ struct Specialization {
 }
 
 impl Specialization {
-    #[inline]
+    #[inline(always)]
     fn is_for(&self, target: Target, settings: &Settings) -> bool {
         self.target == target && self.program.get().interface.settings == *settings
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_current(&self, py: Python<'_>) -> bool {
         self.source_edits == SOURCE_EDITS.load(Relaxed) && self.reads.iter().all(|read| read.is_current(py))
     }
 
-    #[inline]
+    #[inline(always)]
     fn compiled<'py>(
         &self,
         function: &Bound<'py, Dispatcher>,
         kernel: &Kernel,
         variant: &Arc<Variant>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = function.py();
-        if let Some((_, (_, known))) = self.compiled.iter().find(|(_, (known, _))| Arc::ptr_eq(known, variant)) {
-            return Ok(known.bind(py).clone());
+        match crate::find(&self.compiled, |(known, _)| Arc::ptr_eq(known, variant)) {
+            Some((_, known)) => Ok(known.bind(function.py()).clone()),
+            None => self.wrap(function, kernel, variant),
         }
-        let code = Code::new(py, self.program.get(), kernel, variant)?;
+    }
+
+    #[cold]
+    fn wrap<'py>(
+        &self,
+        function: &Bound<'py, Dispatcher>,
+        kernel: &Kernel,
+        variant: &Arc<Variant>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let code = Code::new(function.py(), self.program.get(), kernel, variant)?;
         let compiled = function.call_method1("_wrap", (&self.program, code))?;
         self.compiled.push((variant.clone(), compiled.clone().unbind()));
         Ok(compiled)
@@ -203,7 +212,7 @@ impl State {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn specialization(
         &self,
         function: &Bound<'_, Dispatcher>,

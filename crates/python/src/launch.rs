@@ -72,7 +72,7 @@ impl Launch for BareLaunch<'_> {
 }
 
 /// A grid is a tuple or a list of sizes, or a function from the arguments, by name, to one.
-#[inline]
+#[inline(always)]
 pub fn grid(given: &Bound<'_, PyAny>, signature: &Signature, arguments: &Arguments) -> PyResult<[u32; 3]> {
     if given.is_exact_instance_of::<PyTuple>() || !given.is_callable() {
         return sizes(given);
@@ -98,7 +98,7 @@ fn sizes(given: &Bound<'_, PyAny>) -> PyResult<[u32; 3]> {
     Ok(grid)
 }
 
-#[inline]
+#[inline(always)]
 pub fn size(given: &Bound<'_, PyAny>) -> PyResult<u32> {
     let size = small_integer(given)
         .map_or_else(|| given.extract().map_err(|error| about(given.py(), "the grid", error)), Ok)?;
@@ -115,8 +115,18 @@ pub struct Destination {
 }
 
 /// A kernel runs where its arrays are.
-#[inline]
+#[inline(always)]
 pub fn destination(py: Python<'_>, pointers: &[Pointer]) -> PyResult<Destination> {
+    if let [first, others @ ..] = pointers
+        && let Place::On(target @ Target::Cuda(gpu)) = first.array.place
+        && others.iter().all(|pointer| matches!(pointer.array.place, Place::On(Target::Cuda(own)) if own == gpu))
+    {
+        return Ok(Destination { target, copies: false });
+    }
+    destination_in_general(py, pointers)
+}
+
+fn destination_in_general(py: Python<'_>, pointers: &[Pointer]) -> PyResult<Destination> {
     let placed = pointers.iter().find_map(|pointer| match pointer.array.place {
         Place::On(target) => Some((pointer, target)),
         Place::Host | Place::Nowhere => None,
@@ -146,7 +156,7 @@ pub fn destination(py: Python<'_>, pointers: &[Pointer]) -> PyResult<Destination
 /// Compiles for a launch, runs it unless its grid is empty, and gives the code. With no `stream`, it is PyTorch's.
 ///
 /// A launch is as safe as its kernel: like any foreign call from Python, it is trusted to stay within its arrays.
-#[inline]
+#[inline(always)]
 pub fn run<'a>(
     py: Python<'_>,
     kernel: &'a Kernel,
@@ -192,7 +202,7 @@ pub fn run<'a>(
     outcome.map(|()| variant).map_err(runtime_error)
 }
 
-#[inline]
+#[inline(always)]
 fn variant<'a>(py: Python<'_>, kernel: &'a Kernel, live: &LiveLaunch) -> PyResult<&'a Arc<Variant>> {
     if let Some(variant) = kernel.ready_variant(live) {
         return Ok(variant);

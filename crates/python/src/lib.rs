@@ -60,3 +60,10 @@ fn is_of_class(object: &Bound<'_, PyAny>, class: &Py<PyType>) -> bool {
     // SAFETY: both objects are alive, and the second is a type.
     unsafe { pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), class.as_ptr().cast()) != 0 }
 }
+
+/// Searches a list whose first item is nearly always the one, and spares that the cost of an iterator.
+#[inline(always)]
+fn find<T>(items: &boxcar::Vec<T>, is_wanted: impl Fn(&T) -> bool) -> Option<&T> {
+    let search = || items.iter().map(|(_, item)| item).find(|item| is_wanted(item));
+    items.get(0).filter(|first| is_wanted(first)).or_else(search)
+}

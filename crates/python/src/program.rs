@@ -93,10 +93,10 @@ impl Program {
         Ok(Self { interface, func, front_end, kernels: boxcar::Vec::new() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn kernel(&self, py: Python<'_>, target: Target, divisible: bool) -> PyResult<&Kernel> {
-        match self.kernels.iter().find(|(_, (relies, kernel))| *relies == divisible && kernel.target() == target) {
-            Some((_, (_, kernel))) => Ok(kernel),
+        match crate::find(&self.kernels, |(relies, kernel)| *relies == divisible && kernel.target() == target) {
+            Some((_, kernel)) => Ok(kernel),
             None => py.detach(|| self.optimize(target, divisible)).map_err(runtime_error),
         }
     }

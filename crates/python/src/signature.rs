@@ -69,7 +69,7 @@ impl Signature {
         Ok(Self { kernel, parameters, keywords, interned })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bind<'a, 'py>(
         &'a self,
         py: Python<'py>,

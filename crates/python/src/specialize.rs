@@ -7,6 +7,7 @@ use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use smalti_front::DType;
 
+use crate::arrays::torch::{self, Torch};
 use crate::arrays::{Array, is_numpy_scalar};
 use crate::host::record_class;
 use crate::package::{CONSTEXPR, DESCRIPTOR, DTYPE, JIT};
@@ -30,14 +31,18 @@ impl<'a, 'py> Specialized<'a, 'py> {
         Self { objects, tokens: SmallVec::new(), values: Values::default() }
     }
 
-    #[inline]
+    /// Plain integers and tensors, which most arguments are, go the shortest way.
+    #[inline(always)]
     pub fn add(&mut self, parameter: &'a Parameter, value: &Bound<'py, PyAny>) -> PyResult<()> {
         match (parameter.annotation, small_integer(value)) {
             (_, Some(int)) if parameter.is_constexpr => self.tokens.push(Token::Int(int)),
             _ if parameter.is_constexpr => self.constant(value, MAX_NESTING)?,
             (Some(dtype), _) => self.annotated(parameter, dtype, value)?,
             (None, Some(int)) => self.inferred_integer(parameter, int),
-            (None, None) => self.inferred(parameter, value, MAX_NESTING)?,
+            (None, None) => match Torch::get(value.py()).and_then(|torch| torch.view(value)) {
+                Some(view) => self.pointer(parameter, view.1, torch::array(value, view))?,
+                None => self.inferred(parameter, value, MAX_NESTING)?,
+            },
         }
         Ok(())
     }
@@ -101,12 +106,12 @@ impl<'a, 'py> Specialized<'a, 'py> {
                 Ok(int) => self.inferred_integer(parameter, int),
                 Err(_) => self.integer(parameter, DType::UINT64, int)?,
             }
-        } else if let Some(array) = Array::of(value)? {
-            self.pointer(parameter, array.element, array)?;
-        } else if let Ok(float) = value.cast::<PyFloat>() {
-            self.value(DType::FP32, (float.value() as f32).to_bits().into(), false);
         } else if value.is_none() {
             self.tokens.push(Token::None);
+        } else if let Ok(float) = value.cast::<PyFloat>() {
+            self.value(DType::FP32, (float.value() as f32).to_bits().into(), false);
+        } else if let Some(array) = Array::of(value)? {
+            self.pointer(parameter, array.element, array)?;
         } else if let Ok(tuple) = value.cast::<PyTuple>() {
             self.begin_tuple(value, tuple.len())?;
             tuple.iter().try_for_each(|item| self.inferred(parameter, &item, deeper(nesting)?))?;
@@ -142,6 +147,7 @@ impl<'a, 'py> Specialized<'a, 'py> {
         Ok(())
     }
 
+    #[inline(always)]
     fn inferred_integer(&mut self, parameter: &Parameter, int: i64) {
         match i32::try_from(int) {
             Ok(1) if parameter.specialize => self.tokens.push(Token::Int(1)),

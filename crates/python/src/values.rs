@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use smalti_front::DType;
 
 use crate::arrays::Array;
+use crate::arrays::torch::{self, Torch};
 use crate::tokens::{Token, take, take_argument};
 
 /// An array among the arguments.
@@ -29,9 +30,7 @@ impl<'a, 'py> Values<'a, 'py> {
     pub fn push_array(&mut self, parameter: &'a str, element: DType, array: Array<'py>) -> PyResult<()> {
         let (address, index) = (array.address, self.bits.len());
         if !address.is_multiple_of(8) && !address.is_multiple_of(element.bits().div_ceil(8).into()) {
-            return Err(PyValueError::new_err(format!(
-                "the array's address is not aligned for {element}; pass a copy"
-            )));
+            return Err(misaligned(element));
         }
         self.pointers.push(Pointer { index, parameter, array });
         self.bits.push(address);
@@ -45,6 +44,9 @@ impl<'a, 'py> Values<'a, 'py> {
             Token::Value(dtype, divisor) => {
                 match dtype.pointee() {
                     None => self.bits.push(number_bits(dtype, value)?),
+                    Some(element) if let Some(view) = Torch::get(value.py()).and_then(|torch| torch.view(value)) => {
+                        self.push_array(parameter, element, torch::array(value, view))?;
+                    }
                     Some(_) if value.is_none() || value.is_exact_instance_of::<PyInt>() => {
                         self.bits.push(value.extract::<Option<u64>>()?.unwrap_or(0));
                     }
@@ -85,6 +87,11 @@ pub fn count_values(tokens: &mut &[Token]) -> usize {
     take_argument(tokens).iter().filter(|token| matches!(token, Token::Value(..))).count()
 }
 
+#[cold]
+fn misaligned(element: DType) -> PyErr {
+    PyValueError::new_err(format!("the array's address is not aligned for {element}; pass a copy"))
+}
+
 fn compiled_for(expected: impl std::fmt::Display, value: &Bound<'_, PyAny>) -> PyErr {
     PyValueError::new_err(format!("the code was compiled for {expected}, not {value}"))
 }
@@ -112,7 +119,6 @@ impl<'py> Descriptor<'py> {
     }
 }
 
-#[inline(always)]
 pub fn array<'py>(value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
     match Array::of_any(value)? {
         Some(array) => Ok(array),
@@ -143,7 +149,9 @@ pub fn integer_bits(dtype: DType, int: i128) -> PyResult<u64> {
 }
 
 pub fn number_bits(dtype: DType, value: &Bound<'_, PyAny>) -> PyResult<u64> {
-    if dtype == DType::INT1 {
+    if let (DType::INT32, Some(Ok(int))) = (dtype, small_integer(value).map(i32::try_from)) {
+        Ok(int.cast_unsigned().into())
+    } else if dtype == DType::INT1 {
         Ok(value.is_truthy()?.into())
     } else if dtype.is_int() {
         integer_bits(dtype, integer(value)?)

@@ -133,7 +133,7 @@ impl Variant {
                 }
                 Code::Cuda(compiled, function) => {
                     let grid = within(compiled.grid(launch), LARGEST_GPU_GRID)?;
-                    function.launch(grid, compiled.arguments(launch), stream)
+                    function.launch(compiled, grid, launch, self.func.params.len(), stream)
                 }
             }
         })?
@@ -221,14 +221,16 @@ fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
     outcome
 }
 
+#[inline(always)]
 fn within(grid: [u32; 3], largest: [u32; 3]) -> Result<[u32; 3]> {
-    match (0..3).find(|&axis| grid[axis] > largest[axis]) {
-        None => Ok(grid),
-        Some(axis) => Err(Error::Launch(format!(
-            "the grid has {} programs along axis {axis}, and this target takes at most {}{}",
-            grid[axis],
-            largest[axis],
-            if largest[axis] < largest[0] { ": put the long side on axis 0" } else { "" }
-        ))),
-    }
+    (0..3).find(|&axis| grid[axis] > largest[axis]).map_or(Ok(grid), |axis| Err(too_long(axis, grid[axis], largest)))
+}
+
+#[cold]
+fn too_long(axis: usize, programs: u32, largest: [u32; 3]) -> Error {
+    Error::Launch(format!(
+        "the grid has {programs} programs along axis {axis}, and this target takes at most {}{}",
+        largest[axis],
+        if largest[axis] < largest[0] { ": put the long side on axis 0" } else { "" }
+    ))
 }

@@ -73,7 +73,7 @@ impl Exchange {
     /// # Safety
     /// The table is that of the array's class.
     #[inline(always)]
-    pub unsafe fn view(&self, array: &Bound<'_, PyAny>) -> Option<(u64, DType, Place)> {
+    pub unsafe fn view(&self, array: &Bound<'_, PyAny>) -> Option<torch::View> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: the caller's promise. The function fills the structure, or else raises an exception.
         let tensor = unsafe {
@@ -101,7 +101,7 @@ impl Exchange {
 }
 
 impl Tensor {
-    #[inline]
+    #[inline(always)]
     fn element(&self) -> Option<DType> {
         match (self.code, u32::from(self.bits), self.lanes) {
             (0, bits, 1) => sized(SIGNED, bits),

@@ -47,7 +47,6 @@ enum Extent<'py> {
 
 impl<'py> Array<'py> {
     /// Gives nothing if `object` is no array.
-    #[inline(always)]
     pub fn of(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         if let Some(torch) = torch::Torch::get(object.py())
             && torch.is_tensor(object)

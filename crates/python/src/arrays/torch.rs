@@ -14,6 +14,9 @@ use smalti_runtime::{Gpu, Stream, Target};
 use super::dlpack::Exchange;
 use super::{Array, ELEMENTS, Extent, Place, imported};
 
+/// An address, a type of elements and a place.
+pub type View = (u64, DType, Place);
+
 pub struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyType>,
@@ -56,20 +59,21 @@ impl Torch {
         crate::is_of_class(object, &self.tensor)
     }
 
+    /// The address, type and place of a tensor with nothing unusual about it, found without Python's attributes.
     #[inline(always)]
-    pub(super) fn array<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+    pub fn view(&self, object: &Bound<'_, PyAny>) -> Option<View> {
         // A subclass may give its attributes a meaning of its own.
-        let is_plain =
-            [&self.tensor, &self.parameter].iter().any(|class| class.as_ptr() == tensor.get_type_ptr().cast());
-        // SAFETY: the exchange is that of the tensor's class.
-        let seen = self.exchange.filter(|_| is_plain).and_then(|exchange| unsafe { exchange.view(tensor) });
-        let (address, element, place) = seen.map_or_else(|| self.ask(tensor), Ok)?;
-        let extent = Extent::Later(storage, OnceCell::new());
-        Ok(Array { address, element, place, read_only: false, owner: tensor.clone(), extent })
+        let class = object.get_type_ptr().cast();
+        let is_plain = class == self.tensor.as_ptr() || class == self.parameter.as_ptr();
+        // SAFETY: the exchange is that of the object's class.
+        unsafe { self.exchange.filter(|_| is_plain)?.view(object) }
     }
 
-    #[inline(never)]
-    fn ask(&self, tensor: &Bound<'_, PyAny>) -> PyResult<(u64, DType, Place)> {
+    pub(super) fn array<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+        Ok(array(tensor, self.view(tensor).map_or_else(|| self.ask(tensor), Ok)?))
+    }
+
+    fn ask(&self, tensor: &Bound<'_, PyAny>) -> PyResult<View> {
         let py = tensor.py();
         let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
             let is_only_gpu = Gpu::count().is_ok_and(|count| count == 1);
@@ -105,6 +109,12 @@ impl Torch {
     }
 }
 
+#[inline(always)]
+pub fn array<'py>(tensor: &Bound<'py, PyAny>, (address, element, place): View) -> Array<'py> {
+    let extent = Extent::Later(storage, OnceCell::new());
+    Array { address, element, place, read_only: false, owner: tensor.clone(), extent }
+}
+
 fn storage(tensor: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
     let py = tensor.py();
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
@@ -116,6 +126,7 @@ fn storage(tensor: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
 }
 
 /// PyTorch's current stream on a GPU, if the program uses PyTorch's CUDA side; otherwise the default stream.
+#[inline]
 pub fn current_stream(py: Python<'_>, ordinal: u32) -> PyResult<Stream> {
     match Torch::get(py).filter(|torch| torch.uses_cuda(py)) {
         Some(Torch { exchange: Some(exchange), .. }) => exchange.current_stream(py, ordinal),

@@ -6,6 +6,7 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUlaunchAttributeID as AttributeId, CUtensorMap};
 use smallvec::SmallVec;
 use smalti_gpu::Compiled;
+use smalti_ir::launch::Launch;
 use smalti_simt::{Architecture, Argument, Swizzle, TensorMap};
 
 use super::{Gpu, Stream, call, module};
@@ -82,30 +83,35 @@ impl Function {
         })
     }
 
-    /// Tensor maps travel among the parameters, by value, so a captured graph holds its own.
+    /// The kernel's parameters are the launch's `own` arguments, and then what the host computes from them. Tensor maps
+    /// travel by value, so a captured graph holds its own.
     ///
     /// # Safety
-    /// The arguments are those that the kernel was compiled to take, it touches only memory that it may, and the
+    /// This was loaded from `compiled`, which admits the launch. The kernel touches only memory that it may, and the
     /// stream is one of this GPU's primary context.
+    #[inline]
     pub unsafe fn launch(
         &self,
+        compiled: &Compiled,
         grid: [u32; 3],
-        arguments: impl Iterator<Item = Argument>,
+        launch: &dyn Launch,
+        own: usize,
         stream: Stream,
     ) -> Result<()> {
         self.gpu.in_context(|| {
             let (mut words, mut maps) = (SmallVec::<[u64; 64]>::new(), SmallVec::<[(usize, CUtensorMap); 4]>::new());
-            // Unlike a `for`, this runs through each part of a chain in a loop of its own.
-            arguments.into_iter().try_for_each(|argument| {
-                words.push(match argument {
-                    Argument::Bits(bits) => bits,
-                    Argument::TensorMap(map) => {
-                        maps.push((words.len(), encode(&map)?));
-                        0
-                    }
-                });
-                Ok::<_, Error>(())
-            })?;
+            words.extend((0..own).map(|index| launch.argument(index)));
+            if compiled.kernel.params.len() > own {
+                for argument in compiled.arguments(launch).skip(own) {
+                    words.push(match argument {
+                        Argument::Bits(bits) => bits,
+                        Argument::TensorMap(map) => {
+                            maps.push((words.len(), encode(&map)?));
+                            0
+                        }
+                    });
+                }
+            }
             // The driver reads as many bytes as a parameter has, which on a little-endian host are the low ones.
             let mut parameters = SmallVec::<[*mut c_void; 64]>::new();
             parameters.extend(words.iter_mut().map(|word| ptr::from_mut(word).cast()));
