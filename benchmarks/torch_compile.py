@@ -39,7 +39,9 @@ def measure(name: str) -> tuple[float, float]:
         return [step(forward), model.head.weight.grad]
 
     want, compiled, began = outcome(model), torch.compile(model, fullgraph=True), time.perf_counter()
-    if not all((ours - plain).norm() <= 0.05 * plain.norm() for ours, plain in zip(outcome(compiled), want, strict=True)):
+    if not all(
+        (ours - plain).norm() <= 0.05 * plain.norm() for ours, plain in zip(outcome(compiled), want, strict=True)
+    ):
         raise ArithmeticError("a wrong result")
     first = time.perf_counter() - began
     return milliseconds(lambda: step(compiled), DEVICE), first

@@ -54,6 +54,8 @@ def _install() -> None:
     # Importing a module binds it in its package, which would hide the object `runtime.driver`.
     sys.modules["triton.runtime.driver"] = sys.modules["smalti.runtime.driver"]
     sys.meta_path.insert(0, aliases)
+    # When Inductor copies a kernel, it imports the names that this uses only if they say that they are Triton's.
+    smalti.cdiv.__module__ = smalti.next_power_of_2.__module__ = "triton"
 
 
 _install()

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch._inductor.utils import run_and_get_code
+from triton import next_power_of_2
+from triton.language.extra.libdevice import floor
 
 import smalti
 from conftest import ROOT
@@ -78,10 +80,10 @@ FUNCTIONS = {
     "pointwise": lambda x, i: (x.tanh() * x.abs().log1p() + x.erf() - x.cos() ** 3, i // 3 - i % 5, x > 0),
     "reductions": lambda x, i: (x.var(0), x.amax(1), x.argmin(1), (x > 2).any(0), (x / 4 + 1).prod(1), i.sum()),
     "scans": lambda x, i: (x.cumsum(1), x.cummax(1).values, x.logcumsumexp(0)),
-    "sort": lambda x, i: x.sort(1, stable=True),
+    "sort": lambda x, i: x.sort(dim=1, stable=True),
     "indexing": lambda x, i: (x[:, i], x.index_add(1, i, x[:, i] * 2), F.pad(x, (3, 2), "reflect"), torch.cat([x, -x])),
     "search": lambda x, i: torch.bucketize(x, torch.linspace(-2, 2, 9, device=x.device)),
-    "types": lambda x, i: (x.bfloat16() * 2, x.half().float().sum(1), x.double().exp(), (x * 20).to(torch.int8)),
+    "types": lambda x, i: (x.bfloat16() * 2, x.half(), x.double().exp(), (x * 20).to(torch.int8)),
 }
 
 
@@ -118,9 +120,14 @@ def test_an_index_out_of_bounds_is_caught(device):
 STEP = tl.constexpr(3)
 
 
+@triton.constexpr_function
+def less(number):
+    return number - 1
+
+
 @triton.jit
 def stepped(x):
-    return x + STEP
+    return floor(x) + less(next_power_of_2(STEP))
 
 
 @triton.jit

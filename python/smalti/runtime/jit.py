@@ -247,8 +247,20 @@ _PLAIN_RUN = JITFunction.run
 
 
 def constexpr_function(fn: _Function) -> _Function:
-    """Marks a function for kernels to call at compile time. Any plain function can be, so it changes nothing."""
+    """Marks a function for kernels to call at compile time. Any can be, but PyTorch copies only those so marked."""
+    if inspect.isfunction(fn):
+        with contextlib.suppress(ValueError, TypeError):
+            vars(fn).update(src=_definition(fn)[0], fn=fn)
     return fn
+
+
+class _Marked(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return inspect.isfunction(instance) and "src" in vars(instance)
+
+
+class ConstexprFunction(metaclass=_Marked):
+    """For `isinstance`, the class of the functions under `constexpr_function`, which stay plain ones."""
 
 
 @overload
