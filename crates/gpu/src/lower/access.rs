@@ -26,10 +26,8 @@ impl Lower<'_> {
     fn touch_in(&mut self, inst: Inst, layout: &Layout) {
         let stripe = self.plan.phases.get(&inst).filter(|_| !layout.has_copies()).map(|phase| {
             let stripe = (phase, layout.clone(), self.func.ty(self.func[inst].args[2]).elem.bytes());
-            self.stripes.iter().position(|known| *known == stripe).unwrap_or_else(|| {
-                self.stripes.push(stripe);
-                self.stripes.len() - 1
-            })
+            let fresh = self.stripes.len();
+            *self.stripes.entry(stripe).or_insert(fresh)
         });
         self.touch_stripe(inst, stripe);
     }

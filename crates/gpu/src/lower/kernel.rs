@@ -181,7 +181,7 @@ impl<'a> Lower<'a> {
             converted: Default::default(),
             in_ring: Default::default(),
             staged: Default::default(),
-            stripes: Vec::new(),
+            stripes: Default::default(),
             cursors: Vec::new(),
             slots: vec![None; plan.channels.len()],
             in_flight: Vec::new(),

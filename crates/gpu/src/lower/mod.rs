@@ -109,7 +109,7 @@ struct Lower<'a> {
     in_ring: FxHashMap<Value, (usize, Operand)>,
     staged: FxHashMap<(Inst, usize), Resident>,
     /// The phases, layouts and element sizes of the global accesses so far.
-    stripes: Vec<(&'a Poly, Layout, u32)>,
+    stripes: FxHashMap<(&'a Poly, Layout, u32), usize>,
     cursors: Vec<Cursor>,
     /// Of the staging area, or of the inbox. No kernel has both.
     staging_parity: Reg,

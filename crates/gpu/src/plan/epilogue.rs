@@ -37,7 +37,7 @@ impl Planner<'_, '_> {
     pub fn tma_store(&mut self, store: Inst, layouts: &Layouts) -> Option<TmaStore> {
         let data = &self.func[store];
         (data.op == Op::Store(MemoryHints::default()) && self.options.allows(Feature::TmaStore)).then_some(())?;
-        let layout = layouts.of(data.args[2])?;
+        let layout = layouts.of(data.args[2]).filter(|&layout| self.dots.values().any(|mma| mma.layout == *layout))?;
         let mma =
             self.structure.insts.iter().filter_map(|inst| self.dots.get(inst)).find(|mma| mma.layout == *layout)?;
         self.stage_store(store, mma.clone(), layouts)
