@@ -14,6 +14,7 @@ import torch
 import smalti
 import smalti.language as tl
 from smalti.language.extra import libdevice
+from test_ptxas import PTXAS, assemble_ptx
 
 inf, nan = math.inf, math.nan
 SAMPLE = int(os.environ.get("SMALTI_ULP_SAMPLE", "192"))
@@ -429,3 +430,25 @@ def test_bit_casts(target):
     out = torch.zeros(4, dtype=torch.int64, device=target)
     kernel[(1,)](out, 1.0)
     assert out.tolist() == [0x3F800001, 0x3FF00000FFFFFFFF, 5, 2**31 - 5]
+
+
+@pytest.mark.skipif(not PTXAS, reason="no ptxas: install nvidia-cuda-nvcc")
+def test_the_assembler_takes_each_instruction_that_is_passed_through(python, tmp_path):
+    operands = {"float": "f", "double": "d", "int": "i", "uint": "i.to(tl.uint32)", "ll": "w", "ull": "w.to(tl.uint64)"}
+    calls = [f"{name}({x})" for name in ("popc", "clz", "brev") for x in "iw"] + ["mulhi(i, i)", "mulhi(w, w)"]
+    calls += ["byte_perm(i, i, i)", "rcp64h(d)", "fast_tanf(f)", "fast_logf(f)"]
+    for name in libdevice.__all__:
+        stem, _, mode = name.rpartition("_")
+        if mode in MODES and "2" in stem:
+            calls.append(f"{name}({operands[stem.partition('2')[0]]})")
+        elif mode in MODES and stem != "rsqrt":
+            arity = next(arity for arity, group in OPERATIONS.items() if stem in group)
+            calls += [f"{name}({', '.join(x * arity)})" for x in "fd"]
+    calls = [f"libdevice.{call}" for call in calls] + ["cuda.smid()", "cuda.globaltimer()"]
+    stores = "".join(f"\n    tl.store(out + {at}, tl.extra.{call})" for at, call in enumerate(calls))
+    source = f"import triton\nimport triton.language as tl\n@triton.jit\ndef kernel(out, f, d, i, w):{stores}"
+    (tmp_path / "kernel.py").write_text(source)
+    signature = "out=*fp64, f=fp32, d=fp64, i=i32, w=i64"
+    ptx = python("-m", "smalti", "compile", "kernel.py", "--signature", signature, "--emit", "ptx").stdout
+    assert "fma.rm.f64" in ptx and "%smid" in ptx
+    assemble_ptx(ptx, tmp_path)

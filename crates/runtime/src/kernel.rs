@@ -32,7 +32,16 @@ type Variants = boxcar::Vec<Arc<Variant>>;
 
 impl Kernel {
     /// Checks and optimises `func`. Machine code is made for each kind of launch when the first arrives.
-    pub fn new(mut func: Func, target: Target, options: Options) -> Result<Self> {
+    pub fn new(func: Func, target: Target, options: Options) -> Result<Self> {
+        Self::prepare(func, target, options, matches!(target, Target::Cuda(_)))
+    }
+
+    /// A kernel whose listings on a simulator are those of the card. It keeps its inline PTX, which only a card runs.
+    pub fn for_listing(func: Func, target: Target, options: Options) -> Result<Self> {
+        Self::prepare(func, target, options, true)
+    }
+
+    fn prepare(mut func: Func, target: Target, options: Options, keeps_assembly: bool) -> Result<Self> {
         if !options.warps.is_power_of_two() || options.warps > MOST_WARPS {
             let warps = options.warps;
             return Err(Error::Setting(format!("num_warps must be a power of two up to {MOST_WARPS}, not {warps}")));
@@ -40,7 +49,7 @@ impl Kernel {
         catch_panics(|| {
             let began = Instant::now();
             smalti_ir::verify(&func).map_err(|error| Error::Internal(format!("invalid tile IR: {error}")))?;
-            if !matches!(target, Target::Cuda(_)) {
+            if !keeps_assembly {
                 smalti_assembly::expand(&mut func)?;
             }
             let (huge, func) = (Huge::of(&func), optimized(func, target)?);

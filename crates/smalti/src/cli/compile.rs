@@ -62,7 +62,8 @@ pub fn compile(request: &Request) -> Outcome {
     let mut options = options_from_environment()?;
     (options.warps, options.stages) = (request.num_warps, request.num_stages.max(1));
     (options.dependent_launch, options.fuse_multiply_add) = (request.launch_pdl, !request.no_fp_fusion);
-    let kernel = Kernel::new(func, request.arch, options)?;
+    let prepare = if matches!(request.emit, Form::C) { Kernel::new } else { Kernel::for_listing };
+    let kernel = prepare(func, request.arch, options)?;
     let stage = match request.emit {
         Form::Tile => return print(&kernel.func().to_string()),
         Form::C => {

@@ -33,7 +33,9 @@ fn is_bug(message: &str) -> bool {
 
 fn generate_code(func: Func, target: Target) -> Result<(), Error> {
     let launch = sample_launch(&func);
-    let kernel = Kernel::new(func, target, Options::default())?;
+    // Inline PTX is expanded for one target, and passed through for the other.
+    let prepare = if target == AMPERE { Kernel::for_listing } else { Kernel::new };
+    let kernel = prepare(func, target, Options::default())?;
     let c =
         (target == Target::HOPPER).then(|| smalti_cpu::compile(kernel.func(), &smalti_cpu::Options::host(), &launch));
     kernel.variant(&launch)?.listing(Stage::Ptx);

@@ -82,7 +82,8 @@ impl Case {
 
     /// The lines that differ from the original, and the signature.
     fn summary(&self) -> String {
-        let is_new = |line: &&str| ![PLAIN, SPELLINGS, CORPUS].iter().flat_map(|text| text.lines()).any(|old| old == *line);
+        let is_new =
+            |line: &&str| ![PLAIN, SPELLINGS, CORPUS].iter().flat_map(|text| text.lines()).any(|old| old == *line);
         let lines = self.source.lines().filter(is_new).map(|line| format!("\n{line:.200}"));
         format!("{}({}){}", self.kernel, self.signature, lines.collect::<String>())
     }
