@@ -322,3 +322,18 @@ def test_special_registers_exist_only_on_a_gpu(target, name):
     else:
         with pytest.raises(smalti.CompilationError, match=f"%{name}"):
             kernel[(1,)](p, name)
+
+
+@smalti.jit
+def larger_in_size(a, b):
+    return tl.inline_asm_elementwise("max.xorsign.abs.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+
+
+def test_in_a_combining_function(target):
+    @smalti.jit
+    def kernel(p):
+        tl.store(p, tl.reduce(tl.load(p + tl.arange(0, 4)), 0, larger_in_size))
+
+    p = torch.tensor([1.0, -2, 7, 3], device=target)
+    kernel[(1,)](p)
+    assert p[0] == -7

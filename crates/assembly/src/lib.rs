@@ -21,7 +21,7 @@ mod read;
 mod rounding;
 mod term;
 
-use smalti_ir::{Block, Builder, Func, Inst, Loc, Op, Scalar, Type, Values};
+use smalti_ir::{Block, Builder, CastOp, Func, Inst, Loc, Op, Scalar, Type, Values};
 
 use crate::machine::Machine;
 use crate::packing::Packing;
@@ -44,7 +44,8 @@ pub fn expand(func: &mut Func) -> Result<(), Error> {
     expand_in(func, func.body)
 }
 
-fn expand_in(func: &mut Func, block: Block) -> Result<(), Error> {
+/// As [`expand`], for one block and the regions inside it.
+pub fn expand_in(func: &mut Func, block: Block) -> Result<(), Error> {
     for inst in std::mem::take(&mut func[block].insts) {
         if matches!(func[inst].op, Op::Assembly { .. }) {
             replace(func, block, inst).map_err(|reason| {
@@ -76,9 +77,9 @@ fn replace(func: &mut Func, block: Block, inst: Inst) -> Result<()> {
     let mut registers = machine.outputs(outputs.len()).into_iter();
     let values: Values = elements.iter().map(|&elem| packing.unpack(elem, &mut registers).value).collect();
 
-    // A reshape that does nothing takes over each result, so that its users need no change.
+    // A cast that does nothing takes over each result, so that its users need no change.
     for (result, value) in data.results.into_iter().zip(values) {
-        let copy = func.add_inst(Op::Reshape, &[value], &[], data.loc);
+        let copy = func.add_inst(Op::Cast(CastOp::Bitcast), &[value], &[], data.loc);
         func.set_results(copy, Values::from_elem(result, 1));
         func[block].insts.push(copy);
     }

@@ -106,6 +106,9 @@ fn combine(cx: &mut Lowering, op: Op, tiles: &[Tile], function: &Val, shape: &[u
     cx.func[region].yields = combined;
     drop_unused(&mut cx.func, region);
     let assertions = carry_assertions(cx, region);
+    // No target passes inline PTX through from here.
+    smalti_assembly::expand_in(&mut cx.func, region)
+        .map_err(|error| Diagnostic::invalid(format!("inline PTX in a combining function: {}", error.reason)))?;
     let is_plain = cx.func[region].insts.iter().map(|&inst| &cx.func[inst]).all(|inst| {
         (inst.op.is_elementwise() || matches!(inst.op, Op::Const(_))) && cx.func.ty(inst.results[0]).is_scalar()
     });

@@ -3,6 +3,8 @@
 //! Every launch asks, and an allocation is slow to find. So first come bounds on the indices, from the grid and the
 //! integer arguments. They settle nearly every launch of a kernel that scales no index loaded from memory.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use smalti_ir::launch::Launch;
@@ -97,6 +99,10 @@ pub struct Hazard {
     arrays: Vec<Array>,
     /// The steps that bound what is compared, which may mask any array.
     compared: Vec<usize>,
+    /// The arguments that the steps read.
+    arguments: Vec<usize>,
+    /// The fingerprints of recent launches in which nothing can overflow. A program has few shapes, and repeats them.
+    cleared: [AtomicU64; 16],
 }
 
 impl Hazard {
@@ -158,12 +164,41 @@ impl Hazard {
             may_overflow |= !roots.is_empty();
         }
         arrays.retain(|array| array.stride != u32::MAX);
-        may_overflow.then_some(Self { steps, arrays, compared })
+        let arguments =
+            steps.iter().filter_map(|step| if let Step::Argument(index, _) = step { Some(*index) } else { None });
+        let arguments = arguments.collect();
+        may_overflow.then(|| Self { steps, arrays, compared, arguments, cleared: Default::default() })
     }
 
     pub fn arises(&self, launch: &dyn Launch) -> bool {
-        let mut bounds = SmallVec::<[Bounds; 96]>::new();
-        let (grid, mut any) = (launch.grid(), false);
+        let fingerprint = self.fingerprint(launch);
+        let slot = &self.cleared[(fingerprint >> 32) as usize % self.cleared.len()];
+        if slot.load(Relaxed) == fingerprint {
+            return false;
+        }
+        let bounds = self.bounds(launch);
+        let overflow = |roots: &[usize]| roots.iter().any(|&root| bounds[root].overflows);
+        let in_a_mask = overflow(&self.compared);
+        let mut suspects = self.arrays.iter().filter(|array| in_a_mask || overflow(&array.indices)).peekable();
+        if suspects.peek().is_none() {
+            slot.store(fingerprint, Relaxed);
+        }
+        suspects.any(|array| array.is_huge(launch))
+    }
+
+    /// 63 well-mixed bits of all that the bounds depend on. It is never zero, which an empty slot is.
+    fn fingerprint(&self, launch: &dyn Launch) -> u64 {
+        let words =
+            launch.grid().map(u64::from).into_iter().chain(self.arguments.iter().map(|&at| launch.argument(at)));
+        let mix = |state: u64, word: u64| {
+            let product = u128::from(state ^ word) * 0x9e37_79b9_7f4a_7c15;
+            product as u64 ^ (product >> 64) as u64
+        };
+        words.fold(0x243f_6a88_85a3_08d3, mix) | 1
+    }
+
+    fn bounds(&self, launch: &dyn Launch) -> SmallVec<[Bounds; 96]> {
+        let (grid, mut bounds) = (launch.grid(), SmallVec::<[Bounds; 96]>::new());
         for step in &self.steps {
             let next = match *step {
                 Step::Fixed(fixed) => fixed,
@@ -177,14 +212,9 @@ impl Hazard {
                 }
                 Step::Combined { how, of: [a, b], is_narrow } => combined(how, bounds[a], bounds[b], is_narrow),
             };
-            any |= next.overflows;
             bounds.push(next);
         }
-        let overflow = |roots: &[usize]| roots.iter().any(|&root| bounds[root].overflows);
-        any && self
-            .arrays
-            .iter()
-            .any(|array| (overflow(&array.indices) || overflow(&self.compared)) && array.is_huge(launch))
+        bounds
     }
 }
 

@@ -1,5 +1,6 @@
 mod edit;
 mod facts;
+mod hazard;
 mod optimize;
 
 use smalti_ir::Func;
