@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import types
 from functools import partial
 
 import numpy as np
@@ -183,6 +184,14 @@ def test_with_no_memory_to_save_the_arrays_nothing_is_tried(arguments, monkeypat
     assert kernel.best_config is BLOCKS[0] and arguments[2].item() == 100
 
 
+def test_an_array_of_unknown_extent_is_not_tried_on(arguments):
+    x, out, total, n = arguments
+    bare = types.SimpleNamespace(dtype=total.dtype, device="cpu", data_ptr=total.data_ptr)
+    with pytest.warns(UserWarning, match="`total` has no known extent"):
+        smalti.autotune(BLOCKS, ["n"], do_bench=bench())(increment)[by_blocks](x, out, bare, n)
+    assert total.item() == n
+
+
 def test_timings_are_remembered_on_disk(arguments, tmp_path, monkeypatch):
     def choice(*times, kernel=increment, configs=BLOCKS, n=100, **options):
         tuned = smalti.autotune(configs, ["n"], do_bench=bench(*times), cache_results=True)(kernel)
@@ -240,6 +249,14 @@ def test_a_subclass_chooses_with_tritons_methods(arguments):
 
     kernel = Slowest(increment, increment.arg_names[:4], BLOCKS, ["n"], None, None, do_bench=bench(1, 3, 2))
     assert kernel[by_blocks](*arguments).metadata.num_warps == 2 and arguments[2].item() == 100
+
+
+def test_a_subclass_on_the_host_compiles_one_configuration(arguments, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(smalti.knobs.runtime, "jit_post_compile_hook", lambda **known: compiled.append(known))
+    kernel = smalti.autotune(BLOCKS, ["n"])(smalti.jit(increment.fn))
+    times = [kernel._bench(*arguments, config=it, grid=by_blocks)[0] for it in BLOCKS]
+    assert times[0] < min(times[1:]) and len(compiled) == 1 and arguments[2].item() == 0
 
 
 def test_tuning_waits_for_the_end_of_a_capture(gpu, monkeypatch):

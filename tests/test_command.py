@@ -55,6 +55,21 @@ def test_pytorch_works_with_smalti_as_triton(python):
     assert python(program=program).stdout == "[-1.0, -1.0] smalti.runtime.jit\n"
 
 
+def test_as_triton_reaches_workers_and_can_report_another_release(python):
+    program = """
+    import multiprocessing
+
+    def describe():
+        import triton
+        print(triton.jit.__module__, triton.__version__)
+
+    if __name__ == "__main__":
+        import smalti.as_triton
+        multiprocessing.get_context("spawn").Process(target=describe).start()
+    """
+    assert python(program=program, SMALTI_TRITON_VERSION="3.7.1").stdout == "smalti.runtime.jit 3.7.1\n"
+
+
 def test_as_triton_refuses_to_come_second(python, tmp_path):
     (tmp_path / "triton.py").touch()
     assert "Triton is already imported" in python(program="import triton, smalti.as_triton", status=1).stderr

@@ -44,6 +44,16 @@ def test_anything_with_an_address_and_a_type_is_an_array():
     assert Foreign.memory.tolist() == [4, 5]
 
 
+def test_a_librarys_own_view_reaches_its_tensors_storage(target):
+    x = torch.tensor([1, 8, 10], dtype=torch.int32, device=target)
+
+    class View:
+        dtype, device, data_ptr, untyped_storage = x.dtype, x.device, x[1:].data_ptr, x.untyped_storage
+
+    halve[(1,)](View(), View(), 2, 2)
+    assert x.tolist() == [1, 4, 5]
+
+
 def test_warmup_with_types_compiles_what_the_launch_runs(target):
     warmed = halve.warmup(torch.int32, smalti.MockTensor(tl.int32), 64, BLOCK=32, grid=(2,))
     x = torch.arange(64, dtype=torch.int32, device=target)

@@ -1,5 +1,6 @@
 """A compiler for Triton kernels, for Hopper GPUs and for CPUs."""
 
+from . import _C as _C
 from . import backends, compiler, knobs, language, runtime, testing, tools
 from ._device import DeviceArray, to_device
 from ._native import __version__
@@ -14,6 +15,7 @@ from .errors import (
     ToolchainError,
     TritonError,
 )
+from .language.core import must_use_result
 from .runtime._async_compile import AsyncCompileMode, FutureKernel
 from .runtime.autotuner import Config, autotune, heuristics
 from .runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, constexpr_function, jit, reinterpret
@@ -47,6 +49,7 @@ __all__ = [
     "jit",
     "knobs",
     "language",
+    "must_use_result",
     "next_power_of_2",
     "reinterpret",
     "runtime",

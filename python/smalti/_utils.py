@@ -1,9 +1,11 @@
-"""The names of types in signatures, and the making of keys."""
+"""Small helpers, most under Triton's names."""
 
 from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
+from typing import Any
 
 from . import _native
 
@@ -38,6 +40,21 @@ def canonicalize_dtype(dtype: object) -> str:
         return type_canonicalisation_dict[str(dtype).rpartition(".")[2]]
     except KeyError:
         raise TypeError(f"arrays of {dtype} are not supported") from None
+
+
+def find_paths_if(nest: object, pred: Callable[[tuple[int, ...], Any], bool]) -> list[tuple[int, ...]]:
+    """The positions, within nested lists and tuples, of the items for which `pred(path, item)` holds."""
+
+    def search(path: tuple[int, ...], item: object) -> list[tuple[int, ...]]:
+        if isinstance(item, list | tuple):
+            return [found for at, part in enumerate(item) for found in search((*path, at), part)]
+        return [path] if pred(path, item) else []
+
+    return search((), nest)
+
+
+def get_iterable_path(nest: Any, path: tuple[int, ...]) -> Any:
+    return get_iterable_path(nest[path[0]], path[1:]) if path else nest
 
 
 def is_power_of_two(x: int) -> bool:

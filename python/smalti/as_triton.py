@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -9,8 +10,8 @@ from types import ModuleType
 
 import smalti
 
-# The release whose language and semantics smalti follows.
-_TRITON_VERSION = "3.6.0"
+# The release whose language and semantics smalti follows. Some libraries refuse a release for bugs that smalti lacks.
+_TRITON_VERSION = os.environ.get("SMALTI_TRITON_VERSION") or "3.6.0"
 
 
 class _Aliases:
@@ -54,6 +55,9 @@ def _install() -> None:
     # Importing a module binds it in its package, which would hide the object `runtime.driver`.
     sys.modules["triton.runtime.driver"] = sys.modules["smalti.runtime.driver"]
     sys.meta_path.insert(0, aliases)
+    # Inductor's workers and those of `multiprocessing` start afresh with this search path, and must not find Triton.
+    if (ours := os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")) not in sys.path:
+        sys.path.insert(0, ours)
     # When Inductor copies a kernel, it imports the names that this uses only if they say that they are Triton's.
     smalti.cdiv.__module__ = smalti.next_power_of_2.__module__ = "triton"
 

@@ -9,6 +9,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch._higher_order_ops.triton_kernel_wrap import generate_ttir, identify_mutated_tensors
 from torch._inductor.utils import run_and_get_code
 from triton import next_power_of_2
 from triton.language.extra.libdevice import floor
@@ -149,6 +150,30 @@ def test_a_users_kernels_within_a_graph(device):
 
     x = torch.arange(100.0, device=device)
     assert torch.equal(compiled_by_smalti(torch.compile(function, fullgraph=True), x), -(2 * x + 6.5))
+
+
+@triton.jit
+def sometimes(read, always, rarely, n, unused):
+    tl.atomic_add(always, tl.load(read))
+    if n > 2:
+        tl.store(rarely, 1)
+
+
+def test_pytorch_learns_which_tensors_a_kernel_writes():
+    with torch._subclasses.FakeTensorMode():
+        tensors = {name: torch.zeros(1) for name in ("read", "always", "rarely", "unused")}
+    # PyTorch puts 2 in the place of a symbolic size.
+    assert identify_mutated_tensors(sometimes, tensors | {"n": 2}, {}) == ["always", "rarely"]
+
+
+@triton.jit
+def first_of(arrays, other):
+    tl.store(arrays[0], tl.load(other))
+
+
+def test_pytorch_is_not_told_that_a_tuple_is_only_read():
+    with pytest.raises(TypeError, match="writes through `arrays`"):
+        generate_ttir(first_of, {"arrays": (torch.zeros(1),), "other": torch.zeros(1)}, {})
 
 
 def test_workers_compile_and_a_second_process_finds_their_work(device, python, tmp_path):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch._inductor.config
 import triton
 
 import smalti
@@ -28,3 +29,11 @@ def test_forward_and_backward(target, name, dtype, monkeypatch):
     for number, (ours, exact) in enumerate(zip(got, want, strict=True)):
         assert ours.shape == exact.shape
         assert (ours.cpu() - exact).abs().max() <= tolerance * exact.abs().max(), f"result {number}"
+
+
+def test_within_torch_compile(target):
+    case = CASES["swiglu"](SMALL)
+    inputs = prepared(case.inputs, case.learned, target, torch.float32)
+    with torch._inductor.config.patch(cpu_backend="triton"):
+        got = results(torch.compile(case.operator), inputs)
+    torch.testing.assert_close(got, results(case.reference, inputs))

@@ -32,7 +32,12 @@ impl Settings {
 
     pub fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let Self { front, back, driver } = self;
-        let counts = [("num_warps", back.warps), ("num_stages", back.stages), ("num_ctas", back.cluster)];
+        let counts = [
+            ("num_warps", back.warps),
+            ("num_stages", back.stages),
+            ("num_ctas", back.cluster),
+            ("split_k_ctas", back.split),
+        ];
         let flags = [
             ("debug", front.debug),
             ("sanitize_overflow", front.sanitize_overflow),

@@ -25,6 +25,7 @@ class Options:
     num_warps: int = 4
     num_ctas: int = 1
     num_stages: int = 3
+    split_k_ctas: int = 1
     warp_size: int = 32
     maxnreg: int | None = None
     debug: bool = False
@@ -57,6 +58,12 @@ class BaseBackend:
     def parse_options(self, options: Mapping[str, Any]) -> Options:
         """Takes the entries that are options and are not None."""
         return Options(**{it.name: options[it.name] for it in fields(Options) if options.get(it.name) is not None})
+
+    def load_dialects(self, context: object) -> None:
+        """PyTorch calls this and the next before `ASTSource.make_ir`, which needs nothing of them."""
+
+    def get_codegen_implementation(self) -> None:
+        return None
 
     @staticmethod
     def parse_attr(desc: str) -> list[list[object]]:

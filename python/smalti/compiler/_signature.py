@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._utils import canonicalize_dtype
+from ..tools.tensor_descriptor import TensorDescriptor
 
 #: One argument: `("value", type, divisor)`, `("constant", value)`, `("tuple", items)`, `("named", [tuple],
 #: class)`, or `("descriptor", parts, pads_with_nan)`, whose parts are the base, the sizes, the strides and the block's
@@ -64,3 +65,25 @@ def describe(
 def _short(name: str) -> str:
     pointee = re.fullmatch("pointer<(.*)>", name)
     return f"*{_short(pointee[1])}" if pointee else canonicalize_dtype(name)
+
+
+def mangle_type(arg: Any, specialize: bool = False) -> Any:
+    """The entry of a signature for an argument. With `specialize`, 1 is a constant."""
+    if isinstance(arg, bool | float):
+        return "u1" if isinstance(arg, bool) else "fp32"
+    if isinstance(arg, int) and not (specialize and arg == 1):
+        return "i32" if -(2**31) <= arg < 2**31 else "i64" if arg < 2**63 else "u64"
+    if isinstance(arg, tuple):
+        return getattr(arg, "_make", tuple)(mangle_type(item, specialize) for item in arg)
+    if isinstance(arg, TensorDescriptor):
+        return f"tensordesc<{mangle_type(arg.base)[1:]}{list(arg.block_shape)}>"
+    return f"*{canonicalize_dtype(arg.dtype)}" if hasattr(arg, "dtype") else "constexpr"
+
+
+def native_specialize_impl(backend: object, arg: Any, is_const: bool, specialize: bool, align: bool) -> tuple[Any, Any]:
+    """The entry of a signature, with a constant's value, or with "D" for a multiple of 16."""
+    kind = mangle_type(arg, specialize)
+    if kind == "constexpr":
+        return kind, arg
+    number = arg.data_ptr() if hasattr(arg, "data_ptr") else arg
+    return kind, ("D" if align and number % 16 == 0 else "") if specialize and type(number) is int else None

@@ -12,7 +12,9 @@ from .. import _native, knobs
 from .._utils import digest, triton_key
 from ..backends import BaseBackend, backends
 from ..backends.compiler import GPUTarget
+from ..errors import DeviceError
 from ._signature import Declaration, Path, declare, describe
+from ._writes import Writes
 
 if TYPE_CHECKING:
     from ..runtime.jit import JITFunction
@@ -51,6 +53,28 @@ class ASTSource:
     def hash(self) -> str:
         return digest(self.fn.cache_key, self._declarations())
 
+    def make_ir(self, options: object, context: object) -> Writes:
+        """For PyTorch, which asks only what the kernel writes, and gives all but its tensors as constants.
+
+        It makes up the values of symbolic sizes, so they must not decide a branch: only a `constexpr` stays constant.
+        """
+        names = self.fn.arg_names
+        fixed = {path: it for path, it in self.constants.items() if self.signature[names[path[0]]] == "constexpr"}
+        general = ASTSource(self.fn, self.signature, fixed)
+        written, flags = general._program({}).sample("interp").written, []
+        for position, (kind, content, *_) in enumerate(general._declarations()):
+            if (position,) not in self.constants:
+                # A descriptor's sizes and strides count as arguments too.
+                flags += [names[position] in written] + [False] * (kind == "descriptor" and len(content) // 3 * 2)
+            elif names[position] in written:
+                # PyTorch then takes every tensor as written.
+                raise TypeError(f"{self.name}() writes through `{names[position]}`, which is given as a constant")
+        return Writes(self.name, flags)
+
+    def _program(self, options: Mapping[str, Any]) -> _native.Program:
+        parameters = [(param.name, param.is_constexpr) for param in self.fn.params]
+        return _native.Program(self.fn, parameters, self._declarations(), dict(options))
+
     def _declarations(self) -> list[Declaration]:
         declarations = []
         for param in self.fn.params:
@@ -71,6 +95,7 @@ class KernelMetadata(NamedTuple):
     num_warps: int
     num_stages: int
     num_ctas: int
+    split_k_ctas: int
     maxnreg: int | None
     debug: bool
     sanitize_overflow: bool
@@ -167,7 +192,9 @@ class CompiledKernel:
             return os.environ.get("SMALTI_TARGET") or "cpu"
         if load and _native.gpu_count():
             return f"cuda:{_native.current_gpu() or 0}"
-        return "sim:sm_90" if int(self._asked_for.arch) == 90 else "sim:sm_80"
+        if (arch := int(self._asked_for.arch)) < 80:
+            raise DeviceError(f"smalti needs sm_80 (Ampere) or later, not sm_{arch}")
+        return f"sim:sm_{90 if arch == 90 else 89 if arch >= 89 else 80}"
 
     def _init_handles(self) -> None:
         """Has the driver make the machine code, which tells `n_regs` and `n_spills`."""
@@ -286,9 +313,7 @@ def compile(
     if not isinstance(src, ASTSource):
         raise TypeError(f"only an ASTSource can be compiled, not a {type(src).__name__}: smalti reads no MLIR")
     target = make_backend(target or driver.active.get_current_target()).target
-    parameters = [(param.name, param.is_constexpr) for param in src.fn.params]
-    program = _native.Program(src.fn, parameters, src._declarations(), dict(options or {}))
-    compiled = CompiledKernel(program, None, target, src)
+    compiled = CompiledKernel(src._program(options or {}), None, target, src)
     # This runs the back end, so a kernel that cannot fit is refused now.
     _ = compiled.metadata
     return compiled

@@ -1,5 +1,5 @@
 """Where Triton keeps the errors of compiling."""
 
-from ..errors import CompilationError, CompileTimeAssertionFailure, UnsupportedLanguageConstruct
+from ..errors import CompilationError, CompileTimeAssertionFailure, TritonError, UnsupportedLanguageConstruct
 
-__all__ = ["CompilationError", "CompileTimeAssertionFailure", "UnsupportedLanguageConstruct"]
+__all__ = ["CompilationError", "CompileTimeAssertionFailure", "TritonError", "UnsupportedLanguageConstruct"]

@@ -30,7 +30,7 @@ Timings = dict["Config", Sequence[float]]
 
 
 class Unsaved(Exception):
-    """There is no memory for a copy of the arrays."""
+    """There is no memory for a copy of the arrays, or one does not say how far it reaches."""
 
 
 class Trials:
@@ -100,7 +100,7 @@ class Trials:
             # PyTorch keeps the memory that it has freed.
             torch.cuda.empty_cache()
             return save()
-        except DeviceError as error:
+        except (DeviceError, ValueError) as error:
             raise Unsaved(error) from None
 
     def _time(self, config: Config, backup: _native.Backup) -> Sequence[float] | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -137,6 +139,7 @@ class Autotuner(KernelInterface):
         self._do_bench = do_bench
         # The keys whose configuration was only the first to fit. A launch that can be timed chooses again.
         self._untimed: set[tuple[object, ...]] = set()
+        self._first_fits: dict[tuple[object, ...], Config] = {}
 
     @property
     def do_bench(self) -> Callable[..., Any]:
@@ -181,9 +184,19 @@ class Autotuner(KernelInterface):
         return configs
 
     def _bench(self, *args: object, config: Config, grid: Grid, warmup: bool = False, **kwargs: object) -> Any:
-        """Times one configuration, for subclasses that choose in their own way."""
+        """Times one configuration, for subclasses that choose in their own way.
+
+        Where nothing can be timed, or `run` would not, the first to fit takes no time, and the others for ever.
+        """
+        trials = Trials(self, args, kwargs, grid)
         with Progress(f"smalti: tuning {self.base_fn.__name__}") as progress:
-            return Trials(self, args, kwargs, grid).time([config], progress)[config]
+            if trials.gpu is not None or trials.can_be_timed():
+                with contextlib.suppress(_trials.Unsaved):
+                    return trials.time([config], progress)[config]
+            key = self._key(trials.arguments)
+            if key not in self._first_fits and not isinstance(trials.compile([config], progress)[0], UNFIT):
+                self._first_fits[key] = config
+        return [0.0 if self._first_fits.get(key) == config else math.inf] * 3
 
     def _key(self, arguments: Arguments) -> tuple[object, ...]:
         values = [arguments[name] for name in self.keys if name in arguments]

@@ -15,6 +15,8 @@ from .. import _native, knobs
 from .._utils import digest
 from .._utils import type_canonicalisation_dict as type_canonicalisation_dict
 from ..compiler._signature import Declaration, describe
+from ..compiler._signature import mangle_type as mangle_type
+from ..compiler._signature import native_specialize_impl as native_specialize_impl
 from ..compiler.compiler import CompiledKernel
 from ..language import dtype
 from . import _dependencies
@@ -42,6 +44,7 @@ class KernelParam:
         self.has_default = param.default is not param.empty
         self.annotation = "" if param.annotation is param.empty else _type_name(param.annotation)
         self.is_constexpr = "constexpr" in self.annotation
+        self.is_const = "const" in self.annotation and not self.is_constexpr
         self.do_not_specialize = do_not_specialize
         self.do_not_specialize_on_alignment = do_not_specialize_on_alignment
 

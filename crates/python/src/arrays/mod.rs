@@ -40,7 +40,6 @@ pub struct Array<'py> {
 
 enum Extent<'py> {
     Known(Range<u64>),
-    Unknown,
     /// Finding it costs more than the rest of a launch, and few launches need it.
     Later(fn(&Bound<'py, PyAny>) -> PyResult<Range<u64>>, OnceCell<Option<Range<u64>>>),
 }
@@ -78,7 +77,6 @@ impl<'py> Array<'py> {
     pub fn allocation(&self) -> Option<Range<u64>> {
         match &self.extent {
             Extent::Known(range) => Some(range.clone()),
-            Extent::Unknown => None,
             Extent::Later(find, found) => found.get_or_init(|| find(&self.owner).ok()).clone(),
         }
     }

@@ -1,5 +1,7 @@
 //! Objects that stand for an array: `TensorWrapper`, `MockTensor`, and whatever else has a `data_ptr` and a `dtype`.
 
+use std::cell::OnceCell;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -24,7 +26,8 @@ pub fn array<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'py>>> {
     let (place, extent) = if MOCK_TENSOR.includes(object)? {
         (Place::Nowhere, Extent::Known(0..0))
     } else {
-        (place(object)?, Extent::Unknown)
+        // A library's own view of a tensor may pass its storage on. Otherwise the extent stays unknown.
+        (place(object)?, Extent::Later(torch::storage, OnceCell::new()))
     };
     Ok(Some(Array { address, element: element(object)?, place, read_only: false, owner: object.clone(), extent }))
 }

@@ -115,7 +115,7 @@ pub fn array<'py>(tensor: &Bound<'py, PyAny>, (address, element, place): View) -
     Array { address, element, place, read_only: false, owner: tensor.clone(), extent }
 }
 
-fn storage(tensor: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
+pub fn storage(tensor: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
     let py = tensor.py();
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
     let start: u64 = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
