@@ -70,6 +70,11 @@ def test_as_triton_reaches_workers_and_can_report_another_release(python):
     assert python(program=program, SMALTI_TRITON_VERSION="3.7.1").stdout == "smalti.runtime.jit 3.7.1\n"
 
 
+def test_reloading_triton_leaves_it_smalti(python):
+    program = "import importlib, triton; print(importlib.reload(triton).jit.__module__, triton.__version__)"
+    assert python("-m", "smalti", "run", "-c", program).stdout == "smalti.runtime.jit 3.6.0\n"
+
+
 def test_as_triton_refuses_to_come_second(python, tmp_path):
     (tmp_path / "triton.py").touch()
     assert "Triton is already imported" in python(program="import triton, smalti.as_triton", status=1).stderr

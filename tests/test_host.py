@@ -82,6 +82,13 @@ def test_the_driver_describes_the_device(monkeypatch):
     assert smalti.backends.backends["cpu"].driver().utils.get_device_properties(0)["multiprocessor_count"] == 7
 
 
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_one_driver_is_active(monkeypatch, has_gpu):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    active = [name for name, backend in smalti.backends.backends.items() if backend.driver.is_active()]
+    assert active == ["nvidia" if has_gpu else "cpu"]
+
+
 def test_a_compiled_kernel_is_read_and_launched(target):
     x, out = torch.arange(65, dtype=torch.int32, device=target), torch.zeros(65, dtype=torch.int32, device=target)
     compiled = halve.warmup(x, out, 64, BLOCK=32, num_warps=2, grid=(1,))

@@ -18,6 +18,8 @@ class _Aliases:
     """Finds and loads `triton.x` as the very module `smalti.x`, so that each class exists once."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name == "triton":
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         if name.startswith("triton.") and importlib.util.find_spec(_our_name(name)):
             return ModuleSpec(name, self)  # type: ignore[arg-type]
         return None
@@ -26,7 +28,12 @@ class _Aliases:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
+        if module.__name__ != "triton":
+            sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
+            return
+        # The package alone is a module of its own, because libraries read its version. Some reload it too.
+        vars(module).update({name: getattr(smalti, name) for name in smalti.__all__})
+        vars(module).update(__version__=_TRITON_VERSION, __file__=__file__, __getattr__=_attribute)
 
 
 def _our_name(name: str) -> str:
@@ -46,11 +53,9 @@ def _install() -> None:
             "Triton is already imported. Import smalti.as_triton before anything that imports triton "
             "(torch._dynamo does), or start the program with `smalti run`."
         )
-    # The package alone is a module of its own, because libraries read its version.
     aliases = _Aliases()
     triton = importlib.util.module_from_spec(ModuleSpec("triton", aliases, is_package=True))  # type: ignore[arg-type]
-    vars(triton).update({name: getattr(smalti, name) for name in smalti.__all__})
-    vars(triton).update(__version__=_TRITON_VERSION, __file__=__file__, __getattr__=_attribute)
+    aliases.exec_module(triton)
     sys.modules["triton"] = triton
     # Importing a module binds it in its package, which would hide the object `runtime.driver`.
     sys.modules["triton.runtime.driver"] = sys.modules["smalti.runtime.driver"]

@@ -90,7 +90,8 @@ class CPUDriver(DriverBase):
 
     @classmethod
     def is_active(cls) -> bool:
-        return True
+        # Libraries take it as a broken installation if two drivers are active. This one can still be chosen.
+        return not CudaDriver.is_active()
 
     def get_current_device(self) -> int:
         return 0
