@@ -12,8 +12,9 @@ demo: .venv/has-demo
 	$(DEVELOP) --release
 	$(BIN)/python examples/matmul.py
 
+# The binding has no Rust tests. Leaving it out would change the features of `syn`, and so build every crate twice.
 test: .venv/has-test
-	cargo test --workspace --exclude smalti-python --profile $(PROFILE)
+	cargo test --workspace --profile $(PROFILE)
 	$(DEVELOP) --profile $(PROFILE)
 	$(BIN)/pytest -n auto --maxprocesses 8
 

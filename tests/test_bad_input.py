@@ -66,7 +66,7 @@ def multiplies_unlike_shapes(out):
     ("function", "lines", "cause"),
     [
         (nests_a_kernel, 1, "(?s)a nested function.*check the indentation"),
-        (indexes_a_tile, 2, "indexed with `:` and `None`"),
+        (indexes_a_tile, 2, "takes only `:` and `None`"),
         (multiplies_unlike_shapes, 2, "32 columns and the second 16 rows"),
     ],
 )

@@ -87,6 +87,35 @@ def test_dots_of_any_size(target, shape, types):
     assert torch.equal(out.cpu().long(), a @ b + c)
 
 
+@smalti.jit
+def packed(pointer, shape: tl.constexpr):
+    return pointer + tl.arange(0, shape[0] * shape[1] * shape[2] * shape[3]).reshape(shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "types", "warps"),
+    [
+        ((2, 1, 64, 32, 32), "bfloat16 float32", 4),
+        ((2, 4, 16, 16, 32), "int8 int32", 8),
+        ((1, 3, 5, 7, 9), "float32 float32", 1),
+        ((8, 1, 32, 16, 32), "float8_e4m3fn float32", 2),
+        ((2, 1, 16, 8, 16), "float64 float64", 16),
+    ],
+    ids=str,
+)
+def test_batched_dots(target, shape, types, warps):
+    @smalti.jit
+    def kernel(a, b, c, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr):
+        left, right, acc = tl.load(packed(a, A)), tl.load(packed(b, B)), tl.load(packed(c, C))
+        tl.store(packed(c, C), tl.dot(left, right.permute(0, 1, 3, 2), acc, out_dtype=acc.dtype))
+
+    (*batch, m, n, k), (narrow, wide) = shape, (getattr(torch, name) for name in types.split())
+    a, b, c = (torch.randint(-4, 5, (*batch, *size)) for size in ((m, k), (n, k), (m, n)))
+    operands = a.float().to(target, narrow), b.float().to(target, narrow), c.to(target, wide)
+    kernel[(1,)](*operands, *(tuple(x.shape) for x in operands), num_warps=warps)
+    assert torch.equal(operands[2].cpu().long(), a @ b.mT + c)
+
+
 @pytest.mark.parametrize("order", [(2, 0, 1), (1, 0, 2), (0, 2, 1)], ids=str)
 def test_permute(target, order):
     @smalti.jit

@@ -1,4 +1,4 @@
-"""NVIDIA's assembler takes the benchmark kernels' PTX, spills nothing and serialises no WGMMA."""
+"""NVIDIA's assembler takes our PTX, spills nothing and serialises no WGMMA."""
 
 import pathlib
 import re
@@ -8,6 +8,9 @@ import sys
 
 import pytest
 import torch
+
+import smalti
+import smalti.language as tl
 
 FROM_WHEEL = [path for folder in sys.path for path in pathlib.Path(folder).glob("nvidia/cu13/bin/ptxas")]
 PTXAS = FROM_WHEEL[0] if FROM_WHEEL else shutil.which("ptxas")
@@ -93,3 +96,41 @@ def test_attention(assemble, depth, causal, config):
 @tiles((64, 64, 4, 3), (128, 128, 8, 3))
 def test_l1_distance(assemble, config):
     assemble("l1_distance", *(empty(rows, 4096, dtype=torch.float32) for rows in (128, 128, 4096)), **config)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_printing_and_assertions(monkeypatch, tmp_path, architecture):
+    @smalti.jit(debug=True)
+    def kernel(p, n):
+        i = tl.arange(0, 512)
+        x = tl.load(p + i, i < n * 2)
+        print('100% "odd" \\ text')
+        tl.device_print("x", x, x.to(tl.float64), x.to(tl.int8), x > 0, p + i, n)
+        tl.device_print("bits", x, hex=True)
+        tl.device_assert(x >= 0, 'a "negative" element', mask=i < n)
+
+    monkeypatch.setenv("SMALTI_TARGET", f"sim:{architecture}")
+    ptx = kernel.warmup(empty(512), 100, grid=(1,)).asm["ptx"]
+    assert "vprintf" in ptx and "__assertfail" in ptx
+    assemble_ptx(ptx, tmp_path)
+
+
+INLINE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(p):
+    at = p + tl.arange(0, 512)
+    pairs = "{ .reg .b32 t; mul.bf16x2 t, $2, $2; mov.b32 $0, t; prmt.b32 $1, t, $2, 0x5410; }"
+    x, y = tl.inline_asm_elementwise(pairs, "=r,=r,r", [tl.load(at)], (tl.bfloat16, tl.bfloat16), True, 2)
+    lanes = tl.inline_asm_elementwise("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", [x < y], tl.int32, False, 1)
+    tl.store(at, tl.inline_asm_elementwise("cvt.rn.f16.s32 $0, $1;", "=h,r", [lanes], tl.float16, True, 1))
+"""
+
+
+def test_inline_ptx_is_passed_through(python, tmp_path):
+    # The simulator would get it expanded. The command lists what a card gets.
+    ptx = python("-m", "smalti", "compile", "program.py", "--signature", "p=*bf16:16", program=INLINE).stdout
+    assert ptx.count("mul.bf16x2 t") == 2 and ptx.count("shfl.sync.bfly") == 4
+    assemble_ptx(ptx, tmp_path)

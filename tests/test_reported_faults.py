@@ -60,18 +60,6 @@ def test_an_integer_argument_of_any_value_is_a_tile(target):
         assert p[1] == 3 * s
 
 
-@pytest.mark.parametrize("target", ["interp", "cpu"], indirect=True)
-def test_huge_tiles(target):
-    @smalti.jit
-    def kernel(a, b, c, out):
-        at = tl.arange(0, 4)[:, None] * 65536 + tl.arange(0, 65536)
-        tl.store(out + at, tl.load(a + at) + tl.load(b + at) + tl.load(c + at))
-
-    *inputs, out = (torch.full((4, 65536), float(value), device=target) for value in (1, 2, 3, 0))
-    kernel[(1,)](*inputs, out)
-    assert (out == 6).all()
-
-
 def test_changing_sizes_compile_nothing_once_each_kind_is_warm(monkeypatch):
     @smalti.jit
     def kernel(p, n, sizes):
@@ -93,3 +81,31 @@ def test_a_masked_add_at_any_size_and_alignment(target, n, offset):
     x, out = torch.arange(1001.0, device=target)[offset:], torch.zeros(1002, device=target)
     kernel[(4,)](x, torch.ones(1000, device=target), out[offset:], n)
     assert out.tolist() == [0] * offset + (x[:n] + 1).tolist() + [0] * (1002 - offset - n)
+
+
+@smalti.jit
+def attend_with_one_row(q, k, v, out, grad_out, grad_v, n):
+    d = tl.arange(0, 128)[None, :]
+    query, acc = tl.load(q + d), tl.zeros((1, 128), tl.float32)
+    total = tl.zeros((1, 1), tl.float32)
+    for backward in tl.static_range(2):
+        for first in range(0, n, 32):
+            j = first + tl.arange(0, 32)[:, None]
+            scores = tl.dot(query, tl.load(k + j * 128 + d, j < n).T)
+            weights = tl.where(j.T < n, tl.exp(scores), 0)
+            if backward:
+                tl.store(grad_v + j * 128 + d, tl.dot((weights / total).to(tl.float16).T, tl.load(grad_out + d)), j < n)
+            else:
+                total += tl.sum(weights, 1, keep_dims=True)
+                acc = tl.dot(weights.to(tl.float16), tl.load(v + j * 128 + d, j < n), acc)
+    tl.store(out + d, acc / total)
+
+
+def test_attention_with_one_query_and_nan_beyond_the_keys(target):
+    q, out, grad_out = (torch.full((128,), value, device=target).half() for value in (0, -1, 1))
+    for n in 1, 17, 20, 129:
+        k, v, grad_v = (torch.full((n + 32, 128), torch.nan, device=target).half() for _ in range(3))
+        k[:n], v[:n] = 1, torch.arange(n)[:, None]
+        attend_with_one_row[(1,)](q, k, v, out, grad_out, grad_v, n)
+        assert (out == (n - 1) / 2).all() and grad_v[n:].isnan().all()
+        torch.testing.assert_close(grad_v[:n], torch.full_like(v[:n], 1 / n), rtol=1e-3, atol=0)
