@@ -193,7 +193,7 @@ impl<'a> Machine<'a> {
     pub fn read_register(&mut self, name: &str, elem: Scalar) -> Result<Term<'a>> {
         let (always, register) = (self.always, self.register(name)?);
         check_width(name, register.bits, elem.bits())?;
-        Ok(register.value.map_or_else(|| always.constant(integer_of(elem.bits()), 0), |value| value).fit(elem))
+        Ok(register.value.unwrap_or_else(|| always.constant(integer_of(elem.bits()), 0)).fit(elem))
     }
 
     /// Each lane of an operand.

@@ -18,7 +18,7 @@ fn no_instruction_panics_or_makes_invalid_ir() {
         (state >> 33) as usize % end
     };
     let mut expanded = 0;
-    for _ in 0..40_000 {
+    for _ in 0..110_000 {
         let counts = [1, below(5) / 2, 1 + below(2), 2 + below(7) / 2];
         let mut lists = [NAMES, MODIFIERS, TYPES, OPERANDS].into_iter().zip(counts).map(|(list, count)| {
             let words: Vec<_> = list.split_whitespace().collect();
