@@ -26,6 +26,8 @@ pub struct Config {
 pub enum Scaling {
     /// bf16 operands.
     None,
+    /// FP8 operands with no scales. The product of each step still starts from zero.
+    Unit,
     /// b has a scale for each 128 rows.
     Blocks,
     /// b has a scale for each row.
@@ -129,7 +131,8 @@ impl Config {
         let slabs = tall.div_ceil(128);
         let products = if is_scaled { depth } else { 0 };
         let registers = wide / 2 * (slabs + products) + if problem.scaling == Scaling::Rows { wide / 4 } else { 0 };
-        let is_deep_enough = is_scaled && rows <= 128 && problem.k.is_some_and(|k| k.div_ceil(BLOCK) % depth == 0);
+        let has_scales = matches!(problem.scaling, Scaling::Blocks | Scaling::Rows);
+        let is_deep_enough = has_scales && rows <= 128 && problem.k.is_some_and(|k| k.div_ceil(BLOCK) % depth == 0);
         registers <= if problem.is_regular && depth == 1 { 192 } else { 160 }
             && self.stages() >= 3
             && (rows >= 64

@@ -1,16 +1,9 @@
 """d = a @ b.T (+ c), for every kind of GEMM. `gemm.rs` launches it, and `config.rs` chooses the constants."""
 
+from common import place, product
+
 import smalti
 import smalti.language as tl
-
-
-@smalti.jit
-def place(tile, across, down, BAND: tl.constexpr):
-    """Tiles go in bands that are BAND across, so that those in work at one time share their operands in L2."""
-    first = tile // (BAND * down) * BAND
-    width = tl.minimum(across - first, BAND)
-    within = tile % (BAND * down)
-    return first + within % width, within // width
 
 
 @smalti.jit
@@ -19,14 +12,6 @@ def operands(lhs, rhs, step, K, BK: tl.constexpr):
     k = step * BK + tl.arange(0, BK)
     return (tl.load(a[:, None] + k[None, :] * a_k, mask=a_live[:, None] & (k[None, :] < K), other=0.0),
             tl.load(b[None, :] + k[:, None] * b_k, mask=b_live[None, :] & (k[:, None] < K), other=0.0))
-
-
-@smalti.jit
-def product(x, y, acc=None):
-    """Tensor cores take 64 rows at a time but as few as 8 columns, so the operands of a lower tile swap sides."""
-    if x.shape[0] >= 64:
-        return tl.dot(x, y, acc)
-    return tl.dot(y.T, x.T, None if acc is None else acc.T).T
 
 
 @smalti.jit

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use smalti_runtime::{Architecture, Options, Stream, Target, Variant};
 
 use crate::config::{Config, Height, Problem, Scaling};
-use crate::program::{Call, Program};
-use crate::{BLOCK, DType, Error, Result, Tensor};
+use crate::{BLOCK, Call, DType, Error, Program, Result, Tensor, program};
 
-static PROGRAM: Program = Program::new("gemm", include_str!("gemm.py"));
+static PROGRAM: Program = program!("gemm.py", "gemm");
 
 /// Which rows of a meet which matrix of b.
 #[derive(Clone, Copy, Debug)]
@@ -214,10 +213,11 @@ impl<'a> Gemm<'a> {
         };
         let [groups, n, k] = self.b.sizes();
         let tiles = config.tiles(height.capacity, n).saturating_mul(problem.batches);
-        let mut call = Call::new(tiles, if config.cluster > 1 { tiles } else { config.slots(&problem) })?;
+        Call::expect_few_tiles(tiles)?;
+        let mut call = Call::over([if config.cluster > 1 { tiles } else { tiles.min(config.slots(&problem)) }, 1, 1])?;
         let [of_a, of_b] = self.scales.map_or([None; 2], |scales| scales.map(Some));
         for array in [Some(self.a), Some(self.b), of_a, of_b, self.c, Some(self.d)] {
-            call.array(array);
+            call.matrices(array);
         }
         call.pointer(if let Grouping::Contiguous(owners) = self.grouping { Some(owners) } else { None });
         call.pointer(if let Grouping::Masked { counts, .. } = self.grouping { Some(counts) } else { None });
@@ -229,12 +229,10 @@ impl<'a> Gemm<'a> {
         for (size, is_constant, divisor) in
             [(n, self.settings.constant_n, 16), (k, false, 16), (k.div_ceil(step), self.settings.constant_k, 1)]
         {
-            if is_constant { call.constant(size) } else { call.size(size, divisor) }
+            if is_constant { call.constant(size) } else { call.size(size, divisor) };
         }
         let Config { rows, columns, depth, cluster, split, down_first } = config;
-        for constant in [self.scale_rows, rows, columns, step, depth, cluster, down_first.into(), config.band()] {
-            call.constant(constant);
-        }
+        call.constants([self.scale_rows, rows, columns, step, depth, cluster, down_first.into(), config.band()]);
         let dependent_launch = self.settings.dependent_launch;
         let mut options = Options::default();
         (options.cluster, options.split, options.dependent_launch) = (cluster as u32, split as u32, dependent_launch);

@@ -1,4 +1,4 @@
-//! Block-scaled FP8 and bf16 GEMMs, dense and grouped, and the quantisation that feeds them.
+//! The kernel library: the operators of [`ops`], and block-scaled FP8 and bf16 GEMMs with their quantisation.
 //!
 //! The kernels are the tile programs beside this file. The Rust checks the arguments, chooses the tiles and launches.
 //!
@@ -23,14 +23,21 @@
 //! # Ok::<(), smalti_kernels::Error>(())
 //! ```
 
+mod call;
 mod config;
 mod gemm;
+pub mod ops;
 mod program;
 mod quantize;
 mod tensor;
+mod views;
 
+#[doc(hidden)]
+pub use call::{Call, Known};
 pub use config::Config;
 pub use gemm::{Gemm, Grouping, Settings};
+#[doc(hidden)]
+pub use program::Program;
 pub use program::compilations;
 pub use quantize::Quantize;
 pub use smalti_front::DType;

@@ -1,16 +1,15 @@
-//! Compiles an embedded tile program once for each kind of call, and launches it.
+//! Compiles a tile program once for each kind of call, and launches it.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
-use smalti_front::{Argument, Constant};
-use smalti_ir::launch::Launch;
 use smalti_runtime::{Error, Kernel, Options, Stream, Target, Variant, catch_panics};
 
-use crate::{DType, Result, Tensor};
+use crate::Result;
+use crate::call::{Call, Known, Signature, next_argument};
+
+const COMMON: &str = include_str!("common.py");
 
 static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -19,93 +18,31 @@ pub fn compilations() -> usize {
     COMPILATIONS.load(Relaxed)
 }
 
-/// What the code may know about one argument.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Known {
-    Absent,
-    Constant(u64),
-    Value { dtype: DType, divisor: u32 },
-}
-
-type Signature = SmallVec<[Known; 64]>;
 type Kernels = FxHashMap<(Signature, Target, Options), Arc<Kernel>>;
 
+/// One kernel of a Python file. It may import from `common`, and has plain parameters with no defaults.
 pub struct Program {
     name: &'static str,
+    file: &'static str,
     source: &'static str,
     kernels: LazyLock<Mutex<Kernels>>,
 }
 
-/// The arguments of one launch, added in the order of the program's parameters.
-#[derive(Default)]
-pub struct Call {
-    programs: u32,
-    signature: Signature,
-    values: SmallVec<[u64; 32]>,
-    spans: SmallVec<[(usize, Range<u64>); 8]>,
-}
-
-impl Call {
-    /// There is a program for each tile, up to `most_programs`.
-    pub fn new(tiles: u64, most_programs: u64) -> Result<Self> {
-        if tiles >= 1 << 30 {
-            return Err(crate::Error::Value(format!("the output must have under 2**30 tiles, not {tiles}")));
-        }
-        Ok(Self { programs: tiles.min(most_programs) as u32, ..Self::default() })
-    }
-
-    pub fn constant(&mut self, value: impl Into<u64>) {
-        self.signature.push(Known::Constant(value.into()));
-    }
-
-    fn value(&mut self, dtype: DType, value: u64, divisor: u64) {
-        let divisor = if value.is_multiple_of(divisor) { divisor as u32 } else { 1 };
-        self.signature.push(Known::Value { dtype, divisor });
-        self.values.push(value);
-    }
-
-    /// A size that is known only at run time, but for whether `divisor` divides it.
-    pub fn size(&mut self, value: u64, divisor: u64) {
-        self.value(DType::INT32, value, divisor);
-    }
-
-    pub fn pointer(&mut self, tensor: Option<&Tensor>) {
-        let Some(tensor) = tensor else { return self.signature.push(Known::Absent) };
-        self.spans.push((self.values.len(), tensor.span()));
-        self.value(tensor.element.pointer_to(), tensor.address, 16);
-    }
-
-    /// A pointer and its three strides. Those have 64 bits, and so have all offsets that are made of them.
-    pub fn array(&mut self, tensor: Option<&Tensor>) {
-        self.pointer(tensor);
-        let Some(tensor) = tensor else { return self.signature.extend([Known::Absent; 3]) };
-        for stride in tensor.steps() {
-            match stride {
-                0 | 1 => self.constant(stride),
-                _ => self.value(DType::INT64, stride, 16 / tensor.element_bytes()),
-            }
-        }
-    }
-}
-
-impl Launch for Call {
-    fn grid(&self) -> [u32; 3] {
-        [self.programs, 1, 1]
-    }
-
-    fn argument(&self, index: usize) -> u64 {
-        self.values[index]
-    }
-
-    fn allocation(&self, index: usize) -> Option<Range<u64>> {
-        self.spans.iter().find(|(at, _)| *at == index).map(|(_, span)| span.clone())
-    }
+/// The [`Program`] of this name in a file that lies beside the caller's.
+#[macro_export]
+macro_rules! program {
+    ($file:literal, $name:literal) => {
+        $crate::Program::new($name, $file, include_str!($file))
+    };
 }
 
 impl Program {
-    /// `name` is that of the kernel, and of its file.
-    pub const fn new(name: &'static str, source: &'static str) -> Self {
-        Self { name, source, kernels: LazyLock::new(Mutex::default) }
+    pub const fn new(name: &'static str, file: &'static str, source: &'static str) -> Self {
+        Self { name, file, source, kernels: LazyLock::new(Mutex::default) }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
     }
 
     pub fn variant(&self, call: &Call, target: Target, options: Options) -> Result<Arc<Variant>> {
@@ -139,17 +76,14 @@ impl Program {
     }
 
     fn compile(&self, signature: &[Known]) -> Result<smalti_ir::Func, Error> {
-        let argument = |known: &Known| match *known {
-            Known::Absent => Argument::Constant(Constant::None),
-            Known::Constant(value) => Argument::Constant(Constant::Int(value.into())),
-            Known::Value { dtype, divisor } => Argument::Value { dtype, divisor },
-        };
-        let arguments: Vec<_> = self.parameters().zip(signature.iter().map(argument)).collect();
-        smalti_front::compile_module(&format!("{}.py", self.name), self.source, self.name, &arguments)
+        let mut signature = signature.iter().copied();
+        let arguments: Vec<_> = self.parameters().zip(std::iter::from_fn(|| next_argument(&mut signature))).collect();
+        // A later definition hides an earlier import, and the program's own lines keep their numbers.
+        let source = format!("{}\n{COMMON}", self.source);
+        smalti_front::compile_module(self.file, &source, self.name, &arguments)
             .map_err(|diagnostic| Error::Internal(diagnostic.to_string()))
     }
 
-    /// The embedded programs have plain parameters, with no defaults.
     fn parameters(&self) -> impl Iterator<Item = String> {
         let after = self.source.split(&format!("def {}(", self.name)).nth(1).unwrap_or_default();
         let list = after.split(')').next().unwrap_or_default();

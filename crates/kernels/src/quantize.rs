@@ -2,10 +2,9 @@
 
 use smalti_runtime::{Options, Stream, Target};
 
-use crate::program::{Call, Program};
-use crate::{BLOCK, DType, Error, Result, Tensor};
+use crate::{BLOCK, Call, DType, Error, Program, Result, Tensor, program};
 
-static PROGRAM: Program = Program::new("quantize", include_str!("quantize.py"));
+static PROGRAM: Program = program!("quantize.py", "quantize");
 
 /// The rows of a program, when each has its own scales.
 const TOKENS: u64 = 16;
@@ -46,16 +45,14 @@ impl<'a> Quantize<'a> {
         if tiles == 0 {
             return Ok(());
         }
-        let mut call = Call::new(tiles, tiles)?;
+        let mut call = Call::over([tiles, 1, 1])?;
         for array in [self.x, self.values, self.scales] {
-            call.array(Some(array));
+            call.matrices(Some(array));
         }
         call.pointer(self.counts);
         call.size(m, 1);
         call.size(n, 16);
-        for constant in [rows, self.per_block.into(), self.swiglu.into(), self.power_of_two.into()] {
-            call.constant(constant);
-        }
+        call.constant(rows).constant(self.per_block).constant(self.swiglu).constant(self.power_of_two);
         let mut options = Options::default();
         options.warps = if self.per_block { 8 } else { 4 };
         // SAFETY: the shapes agree, and the program bounds the counts that it loads.

@@ -7,15 +7,15 @@ use smallvec::SmallVec;
 use crate::{DType, Error, Result};
 
 /// Leaves room for a few tiles past the end in a 32-bit index.
-const LONGEST_AXIS: u64 = (1 << 30) - 1;
+pub(crate) const LONGEST_AXIS: u64 = (1 << 30) - 1;
 
 /// An array that lies in a target's memory. It does not own that memory.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     pub(crate) address: u64,
     pub(crate) element: DType,
-    pub(crate) shape: SmallVec<[u64; 3]>,
-    pub(crate) strides: SmallVec<[u64; 3]>,
+    pub(crate) shape: SmallVec<[u64; 6]>,
+    pub(crate) strides: SmallVec<[u64; 6]>,
 }
 
 impl Tensor {
@@ -31,13 +31,53 @@ impl Tensor {
         Self::new(address, element, shape.iter().enumerate().map(|(axis, &size)| (size, stride(axis))))
     }
 
-    pub(crate) fn element_bytes(&self) -> u64 {
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn element(&self) -> DType {
+        self.element
+    }
+
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// In elements.
+    pub fn strides(&self) -> &[u64] {
+        &self.strides
+    }
+
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    pub fn element_bytes(&self) -> u64 {
         self.element.bits().div_ceil(8).into()
+    }
+
+    /// The elements in 16 bytes, which is the widest access.
+    pub(crate) fn grain(&self) -> u64 {
+        16 / self.element_bytes()
+    }
+
+    /// What it pays a kernel to know that the size of this axis is a multiple of.
+    pub(crate) fn grain_along(&self, axis: usize) -> u64 {
+        if self.strides[axis] == 1 { self.grain() } else { 1 }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (own, other) = (self.span(), other.span());
+        own.start.max(other.start) < own.end.min(other.end)
     }
 
     /// The bytes from its first element to its last.
     pub(crate) fn span(&self) -> Range<u64> {
-        if self.shape.contains(&0) {
+        if self.is_empty() {
             return self.address..self.address;
         }
         let reaches = self.shape.iter().zip(&self.strides).map(|(size, &stride)| (size - 1).saturating_mul(stride));
@@ -57,8 +97,8 @@ impl Tensor {
 
     /// Whether its rows are contiguous and start on multiples of 16 bytes.
     pub(crate) fn has_aligned_rows(&self) -> bool {
-        let [group, row, column] = self.steps();
-        column == 1 && (self.address | (group | row).wrapping_mul(self.element_bytes())).is_multiple_of(16)
+        let Some((1, others)) = self.strides.split_last() else { return false };
+        self.address.is_multiple_of(16) && others.iter().all(|stride| stride.is_multiple_of(self.grain()))
     }
 
     pub(crate) fn expect_element(&self, name: &str, allowed: &[DType]) -> Result<()> {
@@ -72,12 +112,12 @@ impl Tensor {
         Ok(())
     }
 
-    /// `axes` names each axis that it must have.
+    /// `axes` names each axis that it must have. A first of `...` stands for any number, of any size.
     pub(crate) fn expect_axes(&self, name: &str, axes: &[&str]) -> Result<()> {
-        let shape = &self.shape;
-        if shape.len() != axes.len() {
+        let (shape, named) = (&self.shape, axes.strip_prefix(&["..."]).unwrap_or(axes).len());
+        if shape.len() < named || shape.len() > named && named == axes.len() {
             Err(Error::Value(format!("{name} must have the shape [{}], not {shape:?}", axes.join(", "))))
-        } else if shape.iter().any(|&size| size > LONGEST_AXIS) {
+        } else if shape[shape.len() - named..].iter().any(|&size| size > LONGEST_AXIS) {
             Err(Error::Value(format!("{name} must have sizes below 2**30, not {shape:?}")))
         } else {
             Ok(())
@@ -86,7 +126,29 @@ impl Tensor {
 
     /// It must have the last `rank` of these sizes.
     pub(crate) fn expect_shape(&self, name: &str, rank: usize, sizes: [u64; 3]) -> Result<()> {
-        let (wanted, shape) = (&sizes[3 - rank..], &self.shape[..]);
+        self.expect_sizes(name, &sizes[3 - rank..])
+    }
+
+    /// An input of this type and shape.
+    pub(crate) fn expect(&self, name: &str, element: DType, shape: &[u64]) -> Result<()> {
+        self.expect_element(name, &[element])?;
+        self.expect_sizes(name, shape)
+    }
+
+    pub(crate) fn expect_output(&self, name: &str, element: DType, shape: &[u64]) -> Result<()> {
+        self.expect(name, element, shape)?;
+        self.expect_writable(name)
+    }
+
+    /// Repeats it to the shape `batch + last`.
+    pub(crate) fn expect_broadcast(&self, name: &str, batch: &[u64], last: &[u64]) -> Result<Self> {
+        let wanted: SmallVec<[u64; 6]> = batch.iter().chain(last).copied().collect();
+        let refusal = || Error::Value(format!("{name} must broadcast to the shape {wanted:?}, not be {:?}", self.shape));
+        self.broadcast(&wanted).ok_or_else(refusal)
+    }
+
+    pub(crate) fn expect_sizes(&self, name: &str, wanted: &[u64]) -> Result<()> {
+        let shape = &self.shape[..];
         if shape != wanted {
             return Err(Error::Value(format!("{name} must have the shape {wanted:?}, not {shape:?}")));
         }
@@ -96,7 +158,7 @@ impl Tensor {
     /// Its rows must be contiguous, or with `or_columns` its columns.
     pub(crate) fn expect_contiguous_rows(&self, name: &str, or_columns: bool) -> Result<()> {
         let is_unit = |axis: usize| self.steps()[axis] == 1 || self.sizes()[axis] == 1;
-        if is_unit(2) || or_columns && is_unit(1) || self.shape.contains(&0) {
+        if is_unit(2) || or_columns && is_unit(1) || self.is_empty() {
             return Ok(());
         }
         let axis = if or_columns { "one of its last two axes" } else { "its last axis" };
@@ -105,10 +167,10 @@ impl Tensor {
 
     /// No two of its elements may share an address.
     pub(crate) fn expect_writable(&self, name: &str) -> Result<()> {
-        let mut axes = [0, 1, 2].map(|axis| (self.steps()[axis], self.sizes()[axis]));
+        let mut axes: SmallVec<[_; 6]> = self.strides.iter().copied().zip(self.shape.iter().copied()).collect();
         axes.sort_unstable();
         let mut reach = 0u64;
-        for (stride, size) in axes.into_iter().filter(|&(_, size)| size > 1 && !self.shape.contains(&0)) {
+        for (stride, size) in axes.into_iter().filter(|&(_, size)| size > 1 && !self.is_empty()) {
             if stride <= reach {
                 let Self { shape, strides, .. } = self;
                 return Err(Error::Value(format!(
@@ -141,6 +203,7 @@ fn spell(element: DType) -> String {
         (DType::FP16, "float16"),
         (DType::FP32, "float32"),
         (DType::FP64, "float64"),
+        (DType::INT1, "bool"),
     ];
     names.iter().find(|(known, _)| *known == element).map_or_else(|| element.to_string(), |(_, name)| (*name).into())
 }

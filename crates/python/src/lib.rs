@@ -2,13 +2,13 @@
 
 mod arrays;
 mod compiled;
-mod deep_gemm;
 mod devices;
 mod dispatcher;
 mod errors;
 mod fastcall;
 mod host;
 mod launch;
+mod library;
 mod options;
 mod package;
 mod program;
@@ -29,9 +29,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arrays::DeviceArray>()?;
     module.add_class::<compiled::Code>()?;
     module.add_class::<program::Program>()?;
-    module.add_class::<deep_gemm::GemmCall>()?;
-    module.add_function(wrap_pyfunction!(deep_gemm::quantize, module)?)?;
-    module.add_function(wrap_pyfunction!(deep_gemm::library_compilations, module)?)?;
+    module.add_class::<library::deep_gemm::GemmCall>()?;
+    module.add_class::<library::ops::Operators>()?;
+    module.add_function(wrap_pyfunction!(library::deep_gemm::quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(library::deep_gemm::library_compilations, module)?)?;
     module.add_function(wrap_pyfunction!(devices::current_gpu, module)?)?;
     module.add_function(wrap_pyfunction!(devices::current_stream, module)?)?;
     module.add_function(wrap_pyfunction!(devices::gpu_count, module)?)?;

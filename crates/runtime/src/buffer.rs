@@ -25,7 +25,7 @@ impl Buffer {
     }
 
     /// On a GPU its contents are whatever was there.
-    pub(crate) fn allocate(target: Target, len: usize) -> Result<Self> {
+    pub fn allocate(target: Target, len: usize) -> Result<Self> {
         if let Target::Cuda(ordinal) = target {
             let gpu = Gpu::get(ordinal)?;
             return Ok(Self { gpu: Some(gpu), address: gpu.allocate(len.max(1))?, len });

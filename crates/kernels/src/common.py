@@ -1,0 +1,73 @@
+"""What several tile programs share. `program.rs` appends it to each.
+
+An array is a tuple: its pointer, and then a stride for each axis.
+"""
+
+import smalti
+import smalti.language as tl
+from smalti.language.extra import libdevice
+
+
+@smalti.jit
+def at(array, *indices):
+    pointer = array[0]
+    for axis in tl.static_range(len(indices)):
+        pointer += indices[axis] * array[axis + 1]
+    return pointer
+
+
+@smalti.jit
+def part(array, *indices):
+    """`array[indices]`, which has fewer axes. An array that is None stays so."""
+    if array is None:
+        return None
+    return (at(array, *indices), *array[len(indices) + 1:])
+
+
+@smalti.jit
+def block(matrix, rows, columns, ROWS, COLUMNS, other=0):
+    """The elements at these vectors of indices. Those past the matrix's sizes are `other`."""
+    rows, columns = rows[:, None], columns[None, :]
+    return tl.load(at(matrix, rows, columns), mask=(rows < ROWS) & (columns < COLUMNS), other=other)
+
+
+@smalti.jit
+def put_block(matrix, rows, columns, ROWS, COLUMNS, values):
+    rows, columns = rows[:, None], columns[None, :]
+    tl.store(at(matrix, rows, columns), values, mask=(rows < ROWS) & (columns < COLUMNS))
+
+
+@smalti.jit
+def place(tile, across, down, BAND: tl.constexpr):
+    """Tiles go in bands that are BAND across, so that those in work at one time share their operands in L2."""
+    first = tile // (BAND * down) * BAND
+    width = tl.minimum(across - first, BAND)
+    within = tile % (BAND * down)
+    return first + within % width, within // width
+
+
+@smalti.jit
+def product(x, y, acc=None, PRECISION: tl.constexpr = None):
+    """Tensor cores take 64 rows at a time but as few as 8 columns, so the operands of a lower tile swap sides."""
+    if x.shape[0] >= 64 or y.shape[1] < 64 or PRECISION == "ieee":
+        return tl.dot(x, y, acc, PRECISION, out_dtype=tl.float32 if acc is None else acc.dtype)
+    if acc is None:
+        return tl.dot(y.T, x.T, None, PRECISION).T
+    return tl.dot(y.T, x.T, acc.T, PRECISION, out_dtype=acc.dtype).T
+
+
+@smalti.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        x = tl.maximum(x, 0, propagate_nan=tl.PropagateNan.ALL)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    elif ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "tanh":
+        x = libdevice.tanh(x)
+    return x

@@ -1,0 +1,123 @@
+"""2-D convolution as a GEMM whose rows are pixels, and whose left operand is gathered as it is needed.
+
+Images are [batch, group, channel, height, width] and filters [group, out, in, height, width]. An AXIS is the size of
+the image that is read, that of the one whose pixels are the rows, the filter's size, the stride, the padding and the
+dilation. With BACKWARD, rows are the input's pixels and the output's gradient is read.
+"""
+
+from common import activate, at, product
+
+import smalti
+import smalti.language as tl
+
+
+@smalti.jit
+def pixel(index, DOWN, ACROSS):
+    return index // (DOWN[1] * ACROSS[1]), index // ACROSS[1] % DOWN[1], index % ACROSS[1]
+
+
+@smalti.jit
+def reached(position, tap, AXIS, BACKWARD: tl.constexpr):
+    """Where a tap of the filter reads for a position, and whether that is in the image."""
+    if not BACKWARD:
+        there = position * AXIS[3] + (tap * AXIS[5] - AXIS[4])
+        return there, (there >= 0) & (there < AXIS[0])
+    distance = position + (AXIS[4] - tap * AXIS[5])
+    return distance // AXIS[3], (distance >= 0) & (distance % AXIS[3] == 0) & (distance < AXIS[0] * AXIS[3])
+
+
+@smalti.jit
+def patches(image, index, group, channel, tap, live, DOWN, ACROSS, BACKWARD: tl.constexpr):
+    batch, y, x = pixel(index, DOWN, ACROSS)
+    y, has_row = reached(y, tap // ACROSS[2], DOWN, BACKWARD)
+    x, has_column = reached(x, tap % ACROSS[2], ACROSS, BACKWARD)
+    return tl.load(at(image, batch, group, channel, y, x), mask=live & has_row & has_column, other=0)
+
+
+@smalti.jit
+def depth(step, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BK: tl.constexpr):
+    """The channels and taps of a step along K, and which exist. A step has one tap, unless channels are too few."""
+    if CHANNELS * 2 > BK:
+        STEPS: tl.constexpr = (CHANNELS + BK - 1) // BK
+        channel = step % STEPS * BK + tl.arange(0, BK)
+        return channel, tl.full((BK,), step // STEPS, tl.int32), channel < CHANNELS
+    k = step * BK + tl.arange(0, BK)
+    return k % CHANNELS, k // CHANNELS, k < CHANNELS * TAPS
+
+
+@smalti.jit
+def finish(total, bias, out, index, group, channel, live, is_channel, DOWN, ACROSS,
+           ACTIVATION: tl.constexpr):
+    if bias is not None:
+        total += tl.load(at(bias, group, channel), mask=is_channel).to(total.dtype)
+    batch, y, x = pixel(index, DOWN, ACROSS)
+    tl.store(at(out, batch, group, channel, y, x), activate(total, ACTIVATION), mask=live & is_channel)
+
+
+@smalti.jit
+def convolve(image, filters, out, bias, PIXELS, DOWN, ACROSS, BACKWARD: tl.constexpr,
+             ACTIVATION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, WORK: tl.constexpr,
+             IN: tl.constexpr, OUT: tl.constexpr, STEPS: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr):
+    across, group = (OUT + BN - 1) // BN, tl.program_id(1)
+    index = tl.program_id(0) // across * BM + tl.arange(0, BM)[:, None]
+    n = tl.program_id(0) % across * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((BM, BN), WORK)
+    for step in range(STEPS):
+        channel, tap, exists = depth(step, IN, DOWN[2] * ACROSS[2], BK)
+        x = patches(image, index, group, channel[None, :], tap[None, :], (index < PIXELS) & exists[None, :],
+                    DOWN, ACROSS, BACKWARD)
+        taps = at(filters, group, n, channel[:, None], tap[:, None] // ACROSS[2], tap[:, None] % ACROSS[2])
+        total = product(x, tl.load(taps, mask=exists[:, None] & (n < OUT), other=0), total, PRECISION)
+    finish(total, bias, out, index, group, n, index < PIXELS, n < OUT, DOWN, ACROSS, ACTIVATION)
+
+
+@smalti.jit
+def convolve_depthwise(image, filters, out, bias, PIXELS, DOWN, ACROSS,
+                       BACKWARD: tl.constexpr, ACTIVATION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+                       WORK: tl.constexpr, GROUPS: tl.constexpr):
+    """Each group has one channel in and one out, so there is no sum for a dot to do."""
+    across = (GROUPS + BN - 1) // BN
+    index = tl.program_id(0) // across * BM + tl.arange(0, BM)[:, None]
+    group = tl.program_id(0) % across * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((BM, BN), WORK)
+    for tap in range(DOWN[2] * ACROSS[2]):
+        x = patches(image, index, group, 0, tap, (index < PIXELS) & (group < GROUPS), DOWN, ACROSS, BACKWARD)
+        weight = tl.load(at(filters, group, 0, 0, tap // ACROSS[2], tap % ACROSS[2]), mask=group < GROUPS)
+        total += x.to(WORK) * weight.to(WORK)
+    finish(total, bias, out, index, group, 0, index < PIXELS, group < GROUPS, DOWN, ACROSS, ACTIVATION)
+
+
+@smalti.jit
+def filter_gradients(image, gradient, sums, PIXELS, EACH, DOWN, ACROSS,
+                     IN: tl.constexpr, OUT: tl.constexpr, STEPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+                     BK: tl.constexpr, PRECISION: tl.constexpr, WORK: tl.constexpr):
+    """`sums` is [part, group, out, tap, in], and each part is the sum over EACH pixels."""
+    group, top = tl.program_id(1), tl.program_id(2) * EACH
+    m = tl.program_id(0) // STEPS * BM + tl.arange(0, BM)
+    channel, tap, exists = depth(tl.program_id(0) % STEPS, IN, DOWN[2] * ACROSS[2], BN)
+    total = tl.zeros((BM, BN), WORK)
+    for start in range(0, EACH, BK):
+        index = top + start + tl.arange(0, BK)
+        batch, y, x = pixel(index[None, :], DOWN, ACROSS)
+        live = (m[:, None] < OUT) & (index[None, :] < PIXELS)
+        left = tl.load(at(gradient, batch, group, m[:, None], y, x), mask=live, other=0)
+        right = patches(image, index[:, None], group, channel[None, :], tap[None, :],
+                        (index[:, None] < PIXELS) & exists[None, :], DOWN, ACROSS, False)
+        total = product(left, right, total, PRECISION)
+    place = at(sums, tl.program_id(2), group, m[:, None], tap[None, :], channel[None, :])
+    tl.store(place, total, mask=(m[:, None] < OUT) & exists[None, :])
+
+
+@smalti.jit
+def depthwise_gradients(image, gradient, sums, PIXELS, EACH, DOWN, ACROSS, GROUPS: tl.constexpr, BM: tl.constexpr,
+                        BN: tl.constexpr, WORK: tl.constexpr):
+    tap, top = tl.program_id(0) % (DOWN[2] * ACROSS[2]), tl.program_id(2) * EACH
+    group = tl.program_id(0) // (DOWN[2] * ACROSS[2]) * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((BM, BN), WORK)
+    for start in range(0, EACH, BM):
+        index = top + start + tl.arange(0, BM)[:, None]
+        batch, y, x = pixel(index, DOWN, ACROSS)
+        live = (index < PIXELS) & (group < GROUPS)
+        upstream = tl.load(at(gradient, batch, group, 0, y, x), mask=live, other=0).to(WORK)
+        total += upstream * patches(image, index, group, 0, tap, live, DOWN, ACROSS, False).to(WORK)
+    tl.store(at(sums, tl.program_id(2), group, 0, tap, 0), tl.sum(total, 0, keep_dims=True), mask=group < GROUPS)

@@ -1,0 +1,263 @@
+//! Checks and launches `conv.py`.
+
+use super::batches::{LONGEST_GRID_AXIS, chunks};
+use super::{Activation, FLOATS, Machine, Product, Queue, precision, side, working_type};
+use crate::tensor::LONGEST_AXIS;
+use crate::{Call, DType, Error, Program, Result, Tensor, program};
+
+static CONVOLVE: Program = program!("conv.py", "convolve");
+static CONVOLVE_DEPTHWISE: Program = program!("conv.py", "convolve_depthwise");
+static FILTER_GRADIENTS: Program = program!("conv.py", "filter_gradients");
+static DEPTHWISE_GRADIENTS: Program = program!("conv.py", "depthwise_gradients");
+
+/// How a filter moves along one axis of the image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub stride: u64,
+    /// The zeros before and after the image.
+    pub padding: [u64; 2],
+    pub dilation: u64,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { stride: 1, padding: [0; 2], dilation: 1 }
+    }
+}
+
+impl Window {
+    /// The size of the output, or `None` if the filter does not fit.
+    pub fn positions(&self, size: u64, taps: u64) -> Option<u64> {
+        let reach = taps.checked_sub(1)?.checked_mul(self.dilation)?.checked_add(1)?;
+        let padded = size.checked_add(self.padding[0])?.checked_add(self.padding[1])?;
+        Some(padded.checked_sub(reach)?.checked_div(self.stride)? + 1)
+    }
+}
+
+/// `activation(input * weight + bias)`. Images are fastest with their channels last in memory.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Convolution<'a> {
+    /// `[batch, channels, height, width]`.
+    pub input: &'a Tensor,
+    /// `[output channels, channels / groups, height, width]`.
+    pub weight: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    /// Down and across.
+    pub windows: [Window; 2],
+    pub groups: u64,
+    pub activation: Option<Activation>,
+    /// Whether a GPU may drop the low 13 bits of float32 operands.
+    pub allow_tf32: bool,
+}
+
+impl<'a> Convolution<'a> {
+    pub fn new(input: &'a Tensor, weight: &'a Tensor) -> Self {
+        Self { input, weight, bias: None, windows: Default::default(), groups: 1, activation: None, allow_tf32: false }
+    }
+
+    /// Checks the arguments, and gives the shape of the result.
+    pub fn result_shape(&self) -> Result<[u64; 4]> {
+        let Self { input, weight, groups, .. } = *self;
+        input.expect_element("input", &FLOATS)?;
+        weight.expect_element("weight", &[input.element])?;
+        input.expect_axes("input", &["batch", "channels", "height", "width"])?;
+        weight.expect_axes("weight", &["output channels", "channels / groups", "height", "width"])?;
+        let (channels, filters) = (input.shape[1], weight.shape[0]);
+        if groups == 0 || !channels.is_multiple_of(groups) || !filters.is_multiple_of(groups) {
+            let of = format!("the {channels} channels of input and the {filters} filters of weight");
+            return Err(Error::Value(format!("groups must divide {of}, and is {groups}")));
+        }
+        weight.expect_sizes("weight", &[filters, channels / groups, weight.shape[2], weight.shape[3]])?;
+        if let Some(bias) = self.bias {
+            bias.expect_element("bias", &FLOATS)?;
+            bias.expect_sizes("bias", &[filters])?;
+        }
+        let mut shape = [input.shape[0], filters, 0, 0];
+        for (axis, window) in [2, 3].into_iter().zip(self.windows) {
+            let Window { stride, padding: [before, after], dilation } = window;
+            for (name, value, least) in [("stride", stride, 1), ("dilation", dilation, 1), ("padding", before.max(after), 0)] {
+                if !(least..1 << 20).contains(&value) {
+                    return Err(Error::Value(format!("{name} must be at least {least} and below 2**20, not {value}")));
+                }
+            }
+            shape[axis] = window.positions(input.shape[axis], weight.shape[axis]).ok_or_else(|| {
+                Error::Value(format!("weight, of the shape {:?}, does not fit in the padded input", weight.shape))
+            })?;
+        }
+        let taps = (weight.shape[2] * weight.shape[3]).saturating_mul(channels.max(filters));
+        if (shape[2] * shape[3]).max(input.shape[2] * input.shape[3]).max(taps) > LONGEST_AXIS {
+            return Err(Error::Value("an image must have under 2**30 pixels, and a filter under 2**30 elements".into()));
+        }
+        Ok(shape)
+    }
+
+    fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.weight.shape[..2] == [self.groups, 1]
+    }
+
+    /// Adds `DOWN, ACROSS`. Both images are `[batch, group, channel, height, width]`.
+    fn describe(&self, call: &mut Call, read: &Tensor, rows: &Tensor) {
+        for (axis, Window { stride, padding, dilation }) in self.windows.into_iter().enumerate() {
+            call.tuple(6).size(read.shape[3 + axis], 1).size(rows.shape[3 + axis], 1);
+            call.constants([self.weight.shape[2 + axis], stride, padding[0], dilation]);
+        }
+    }
+
+    /// How many elements of K a step takes, and the steps. `depth` in the program says how they are laid out.
+    fn steps(&self, channels: u64, most: u64) -> (u64, u64) {
+        let taps = self.weight.shape[2] * self.weight.shape[3];
+        let depth = if channels >= 16 { side(channels, 16, most) } else { side(channels * taps, 16, most) };
+        (depth, if channels * 2 > depth { channels.div_ceil(depth) * taps } else { (channels * taps).div_ceil(depth) })
+    }
+}
+
+impl Queue<'_> {
+    pub fn conv2d(&self, conv: &Convolution, out: &Tensor) -> Result<()> {
+        out.expect_output("out", conv.input.element, &conv.result_shape()?)?;
+        self.convolve(conv, conv.input, out, false)
+    }
+
+    /// The gradients of the input and the weight, from that of the result before its activation.
+    pub fn conv2d_backward(&self, conv: &Convolution, gradient: &Tensor, out: [Option<&Tensor>; 2]) -> Result<()> {
+        let (Convolution { input, weight, .. }, [of_input, of_weight]) = (*conv, out);
+        gradient.expect("gradient", input.element, &conv.result_shape()?)?;
+        of_input.map_or(Ok(()), |it| it.expect_output("the input's gradient", input.element, &input.shape))?;
+        of_weight.map_or(Ok(()), |it| it.expect_output("the weight's gradient", input.element, &weight.shape))?;
+        let (conv, gradient) = (&Convolution { bias: None, activation: None, ..*conv }, &self.channels_last(gradient)?);
+        of_input.map_or(Ok(()), |out| self.convolve(conv, gradient, out, true))?;
+        of_weight.map_or(Ok(()), |out| self.filter_gradients(conv, gradient, out))
+    }
+
+    fn channels_last(&self, image: &Tensor) -> Result<Tensor> {
+        // A few channels make no vector, so padding them gains nothing.
+        if image.strides[1] == 1 || image.shape[1] < 8 {
+            return Ok(image.clone());
+        }
+        Ok(self.packed(&image.with_axis_moved(1, 3))?.with_axis_moved(3, 1))
+    }
+
+    fn convolve(&self, conv: &Convolution, image: &Tensor, out: &Tensor, is_backward: bool) -> Result<()> {
+        let filters = conv.weight.unmerged(0, conv.groups);
+        let filters = if is_backward { filters.swapped(1, 2) } else { filters };
+        let as_rows = |image: &Tensor| Some(image.merged(2)?.transposed());
+        if out.is_empty() {
+            return Ok(());
+        } else if conv.groups == 1
+            && conv.weight.shape[2..] == [1, 1]
+            && conv.windows == [Window::default(); 2]
+            && let (Some(a), Some(out)) = (as_rows(image), as_rows(out))
+        {
+            let (b, Convolution { bias, activation, allow_tf32, .. }) = (filters.at(4, 0).at(3, 0).at(0, 0).transposed(), *conv);
+            return self.matmul(&Product { a: &a, b: &b, bias, activation, allow_tf32 }, &out);
+        } else if out.strides[1] != 1 && out.shape[1] > 1 {
+            let result = self.temporary(out.element, &out.with_axis_moved(1, 3).shape)?.with_axis_moved(3, 1);
+            self.convolve(conv, image, &result, is_backward)?;
+            return self.copy(&result, out);
+        }
+        // A CPU's vectors run along the outputs, and a tensor core's along the inputs.
+        let along = if conv.is_depthwise() { 0 } else if self.machine()? == Machine::Cpu { 1 } else { 2 };
+        let filters = match filters.strides[along] == 1 || filters.shape[along] < 8 {
+            true => filters,
+            false => self.packed(&filters.with_axis_moved(along, 4))?.with_axis_moved(4, along),
+        };
+        let [image, out] = [&self.channels_last(image)?, out].map(|image| image.unmerged(1, conv.groups));
+        let bias = conv.bias.map(|bias| bias.unmerged(0, conv.groups));
+        let most_groups = if conv.is_depthwise() { conv.groups } else { LONGEST_GRID_AXIS };
+        for (start, batch) in chunks(out.shape[0], LONGEST_AXIS / (out.shape[3] * out.shape[4])) {
+            for (first, groups) in chunks(conv.groups, most_groups) {
+                let [image, out] = [&image, &out].map(|it| it.narrowed(0, start, batch).narrowed(1, first, groups));
+                let bias = bias.as_ref().map(|bias| bias.narrowed(0, first, groups));
+                self.convolve_part(conv, [&image, &filters.narrowed(0, first, groups), &out], bias.as_ref(), is_backward)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn convolve_part(
+        &self,
+        conv: &Convolution,
+        [image, filters, out]: [&Tensor; 3],
+        bias: Option<&Tensor>,
+        is_backward: bool,
+    ) -> Result<()> {
+        let (pixels, groups) = (out.shape[0] * out.shape[3] * out.shape[4], out.shape[1]);
+        let (inputs, outputs, work) = (image.shape[2], out.shape[2], working_type(image));
+        let (precision, is_cpu) = (precision(image.element, conv.allow_tf32), self.machine()? == Machine::Cpu);
+        let is_narrow = is_cpu || work == DType::FP64;
+        let (rows, columns, grid) = if conv.is_depthwise() {
+            let columns = side(groups, 8, 64);
+            (2048 / columns, columns, [pixels.div_ceil(2048 / columns) * groups.div_ceil(columns), 1, 1])
+        } else {
+            let columns = side(outputs, 16, if is_narrow { 64 } else { 128 });
+            let tiles = |rows| pixels.div_ceil(rows) * outputs.div_ceil(columns);
+            let rows = if is_narrow || tiles(128) * groups < self.processors()? { 64 } else { 128 };
+            (rows, columns, [tiles(rows), groups, 1])
+        };
+        let mut call = Call::over(grid)?;
+        conv.describe(call.array(image).array(filters).array(out).array(bias).size(pixels, 1), image, out);
+        call.constant(is_backward).constant(conv.activation.map(Activation::name)).constants([rows, columns]).constant(work);
+        if conv.is_depthwise() {
+            call.constant(groups);
+            return self.run(&CONVOLVE_DEPTHWISE, call, 4);
+        }
+        let (depth, steps) = conv.steps(inputs, self.deepest_step(image, precision)?);
+        call.constants([inputs, outputs, steps, depth]).constant(precision);
+        self.run(&CONVOLVE, call, 8)
+    }
+
+    fn deepest_step(&self, operand: &Tensor, precision: Option<&str>) -> Result<u64> {
+        Ok(match self.machine()? {
+            Machine::Cpu => 64,
+            _ if precision == Some("ieee") => 16,
+            _ => 128 / operand.element_bytes(),
+        })
+    }
+
+    /// The pixels are summed in parts, which fill the machine, and the parts are then added in a fixed order.
+    fn filter_gradients(&self, conv: &Convolution, gradient: &Tensor, out: &Tensor) -> Result<()> {
+        if out.is_empty() {
+            return Ok(());
+        }
+        let [image, gradient] = [&self.channels_last(conv.input)?, gradient].map(|it| it.unmerged(1, conv.groups));
+        let (groups, inputs, outputs, work) = (conv.groups, image.shape[2], gradient.shape[2], working_type(out));
+        let (taps, each_image) = (out.shape[2] * out.shape[3], gradient.shape[3] * gradient.shape[4]);
+        let precision = precision(out.element, conv.allow_tf32);
+        let (depth, most) = (self.deepest_step(out, precision)?, if precision == Some("ieee") { 64 } else { 128 });
+        let (rows, (columns, steps)) = (side(outputs, 16, most), conv.steps(inputs, most));
+        let (tiles, most_groups) = match conv.is_depthwise() {
+            true => (taps * groups.div_ceil(64), groups),
+            false => (outputs.div_ceil(rows) * steps, LONGEST_GRID_AXIS),
+        };
+        let batches: Vec<_> = chunks(image.shape[0], LONGEST_AXIS / each_image).collect();
+        let longest = batches.first().map_or(0, |(_, batch)| batch * each_image);
+        let programs = if conv.is_depthwise() { tiles } else { tiles * groups };
+        let parts = (2 * self.processors()?).div_ceil(programs).min(longest / 512).max(longest >> 16).clamp(1, 1024);
+
+        let elements = groups * outputs * taps * inputs;
+        let partial = self.temporary(work, &[batches.len() as u64 * parts, elements])?;
+        let sums = partial.unmerged(1, groups).unmerged(2, outputs).unmerged(3, taps);
+        for (index, &(start, batch)) in batches.iter().enumerate() {
+            for (first, groups) in chunks(groups, most_groups) {
+                let [image, gradient] = [&image, &gradient].map(|it| it.narrowed(0, start, batch).narrowed(1, first, groups));
+                let sums = sums.narrowed(0, index as u64 * parts, parts).narrowed(1, first, groups);
+                let mut call = Call::over([tiles, if conv.is_depthwise() { 1 } else { groups }, parts])?;
+                call.array(&image).array(&gradient).array(&sums).size(batch * each_image, 1);
+                conv.describe(call.size(longest.div_ceil(parts).next_multiple_of(64), 64), &image, &gradient);
+                if conv.is_depthwise() {
+                    call.constants([groups, 32, 64]).constant(work);
+                    self.run(&DEPTHWISE_GRADIENTS, call, 4)?;
+                } else {
+                    call.constants([inputs, outputs, steps, rows, columns, depth]).constant(precision).constant(work);
+                    self.run(&FILTER_GRADIENTS, call, 8)?;
+                }
+            }
+        }
+        let total = if partial.shape[0] == 1 { partial.at(0, 0) } else { self.temporary(work, &[elements])? };
+        if partial.shape[0] != 1 {
+            self.column_sums(&partial, None, &total)?;
+        }
+        let total = total.unmerged(0, groups * outputs).unmerged(1, out.shape[2]).unmerged(2, out.shape[3]);
+        self.copy(&total.with_axis_moved(3, 1), out)
+    }
+}

@@ -1,0 +1,197 @@
+//! Checks and launches `matmul.py`.
+
+use std::str::FromStr;
+
+use smalti_runtime::Options;
+
+use super::batches::{LONGEST_GRID_AXIS, Views, given, in_batches};
+use super::{FLOATS, Machine, Queue, precision, side, working_type};
+use crate::config::{Height, Problem, Scaling};
+use crate::tensor::LONGEST_AXIS;
+use crate::{Call, DType, Error, Program, Result, Tensor, program};
+
+static MATMUL: Program = program!("matmul.py", "matmul");
+
+const FP8: [DType; 2] = [DType::FP8E4NV, DType::FP8E5];
+
+/// From this many multiply-adds on, a GPU gains by first copying an operand that lies badly.
+const WORTH_PACKING: u64 = 1 << 22;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    Relu,
+    Gelu,
+    GeluTanh,
+    Silu,
+    Sigmoid,
+    Tanh,
+}
+
+impl Activation {
+    const ALL: [Self; 6] = [Self::Relu, Self::Gelu, Self::GeluTanh, Self::Silu, Self::Sigmoid, Self::Tanh];
+
+    pub fn name(self) -> &'static str {
+        ["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"][self as usize]
+    }
+}
+
+impl FromStr for Activation {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let names = || Self::ALL.map(Self::name).join(", ");
+        let refusal = || Error::Value(format!("activation must be one of {}, not {name:?}", names()));
+        Self::ALL.into_iter().find(|known| known.name() == name).ok_or_else(refusal)
+    }
+}
+
+/// `activation(a @ b + bias)`, where a is `[..., m, k]` and b is `[..., k, n]`.
+///
+/// The operands have one float type, or are both FP8, or both int8. Products of int8 are summed in int32, which the
+/// output may be; otherwise it has any float type.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Product<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    /// `[n]`.
+    pub bias: Option<&'a Tensor>,
+    pub activation: Option<Activation>,
+    /// Whether a GPU may drop the low 13 bits of float32 operands.
+    pub allow_tf32: bool,
+}
+
+struct Tiling {
+    rows: u64,
+    columns: u64,
+    depth: u64,
+    band: u64,
+    options: Options,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
+        Self { a, b, bias: None, activation: None, allow_tf32: false }
+    }
+
+    fn check(&self, out: &Tensor) -> Result<()> {
+        let Self { a, b, .. } = *self;
+        a.expect_element("a", &[&FLOATS[..], &FP8, &[DType::INT8]].concat())?;
+        b.expect_element("b", if FP8.contains(&a.element) { &FP8 } else { std::slice::from_ref(&a.element) })?;
+        let is_whole = a.element == DType::INT8 && out.element == DType::INT32;
+        let results: &[DType] = if is_whole { &[DType::INT32] } else { &FLOATS };
+        out.expect_element("out", results)?;
+        a.expect_axes("a", &["...", "m", "k"])?;
+        b.expect_axes("b", &["...", "k", "n"])?;
+        out.expect_axes("out", &["...", "m", "n"])?;
+        let ([_, m, k], [_, rows, n]) = (a.sizes(), b.sizes());
+        if rows != k {
+            return Err(Error::Value(format!("b must have {k} rows, as a has columns, not the shape {:?}", b.shape)));
+        }
+        out.expect_output("out", out.element, &[&out.shape[..out.rank() - 2], &[m, n]].concat())?;
+        if let Some(bias) = self.bias {
+            bias.expect_element("bias", results)?;
+            bias.expect_sizes("bias", &[n])?;
+        }
+        if is_whole && self.activation.is_some_and(|activation| activation != Activation::Relu) {
+            return Err(Error::Value("the only activation of an int32 output is relu".into()));
+        }
+        Ok(())
+    }
+
+    fn uses_tensor_cores(&self) -> bool {
+        precision(self.a.element, self.allow_tf32) != Some("ieee")
+    }
+}
+
+impl Queue<'_> {
+    /// `out` may overlap the operands.
+    pub fn matmul(&self, product: &Product, out: &Tensor) -> Result<()> {
+        product.check(out)?;
+        let batch = &out.shape[..out.rank() - 2];
+        let ([_, m, k], n) = (product.a.sizes(), product.b.sizes()[2]);
+        let mut a = product.a.expect_broadcast("a", batch, &[m, k])?;
+        let mut b = product.b.expect_broadcast("b", batch, &[k, n])?;
+        if out.is_empty() {
+            return Ok(());
+        }
+        if [Some(&a), Some(&b), product.bias].into_iter().flatten().any(|input| input.overlaps(out)) {
+            let result = self.temporary(out.element, &out.shape)?;
+            self.matmul(product, &result)?;
+            return self.copy(&result, out);
+        }
+        if self.machine()? != Machine::Cpu && product.uses_tensor_cores() && (m * n).saturating_mul(k) >= WORTH_PACKING {
+            (a, b) = (self.for_tensor_cores(&a)?, self.for_tensor_cores(&b.transposed())?.transposed());
+        }
+        let (views, rank) = stacked([a, b, out.clone()]);
+        in_batches(views.each_ref().map(Some), rank, &[LONGEST_GRID_AXIS; 2], &mut |views| self.multiply(product, views))
+    }
+
+    /// `matrix` has K as its last axis. Tensor cores read 16-bit types either way round, and others only along K.
+    fn for_tensor_cores(&self, matrix: &Tensor) -> Result<Tensor> {
+        let is_fine = matrix.element_bytes() == 2 && matrix.transposed().has_aligned_rows();
+        if is_fine { Ok(matrix.clone()) } else { self.aligned(matrix) }
+    }
+
+    fn multiply(&self, product: &Product, views: &Views<3>) -> Result<()> {
+        let [a, b, out] = views.each_ref().map(given);
+        let ([_, m, k], n) = (a.sizes(), b.sizes()[2]);
+        let Tiling { rows, columns, depth, band, options } = self.tiling(product, a, out)?;
+        let mut call = Call::over([m.div_ceil(rows) * n.div_ceil(columns), out.shape[1], out.shape[0]])?;
+        call.array(a).array(b).array(out).array(product.bias);
+        call.size(m, a.grain_along(2).max(out.grain_along(2)));
+        call.size(n, b.grain_along(3).max(out.grain_along(3)));
+        call.size(k, a.grain()).constants([rows, columns, depth, band]);
+        call.constant(precision(a.element, product.allow_tf32)).constant(product.activation.map(Activation::name));
+        call.constant(if a.element == DType::INT8 { DType::INT32 } else { working_type(a) });
+        // SAFETY: `check` found that the shapes agree.
+        unsafe { self.launch(&MATMUL, call, options) }
+    }
+
+    fn tiling(&self, product: &Product, a: &Tensor, out: &Tensor) -> Result<Tiling> {
+        let ([_, m, k], n, mut options) = (a.sizes(), out.sizes()[2], Options::default());
+        let (machine, batches) = (self.machine()?, out.shape[0] * out.shape[1]);
+        let tiles = |rows, columns| batches * m.div_ceil(rows) * n.div_ceil(columns);
+        if machine == Machine::Cpu {
+            let most = if tiles(128, 128) >= 2 * self.processors()? { 128 } else { 64 };
+            return Ok(Tiling { rows: side(m, 1, most), columns: side(n, 16, most), depth: side(k, 16, 64), band: 8, options });
+        }
+        if !product.uses_tensor_cores() {
+            let most = if a.element == DType::FP32 && tiles(128, 128) >= self.processors()? { 128 } else { 64 };
+            options.warps = 8;
+            return Ok(Tiling { rows: side(m, 16, most), columns: side(n, 16, most), depth: 16, band: 8, options });
+        }
+        // The model counts K in elements of bf16, or of FP8.
+        let is_fp8 = FP8.contains(&a.element);
+        let problem = Problem {
+            n,
+            k: Some(if is_fp8 { k } else { k * a.element_bytes() / 2 }),
+            batches,
+            is_masked: false,
+            alignment: None,
+            scaling: if is_fp8 { Scaling::Unit } else { Scaling::None },
+            is_regular: machine == Machine::Hopper && out.element_bytes() == 2 && out.has_aligned_rows(),
+            multiprocessors: self.processors()?,
+            may_cluster: false,
+            may_split: true,
+        };
+        let config = problem.choose(Height { capacity: m, expected: m });
+        options.split = config.split as u32;
+        Ok(Tiling { rows: config.rows, columns: config.columns, depth: 128 / a.element_bytes(), band: config.band(), options })
+    }
+}
+
+/// Matrices of a that meet the same b become one higher matrix. Also gives the number of batch axes that are left.
+fn stacked(mut views: [Tensor; 3]) -> ([Tensor; 3], usize) {
+    for axis in (0..views[0].rank() - 2).rev() {
+        let [a, b, out] = &views;
+        match (a.merged(axis), out.merged(axis)) {
+            (Some(a), Some(out)) if (b.strides[axis] == 0 || b.shape[axis] == 1) && a.shape[axis] <= LONGEST_AXIS => {
+                views = [a, b.at(axis, 0), out];
+            }
+            _ => return (views, axis + 1),
+        }
+    }
+    (views, 0)
+}

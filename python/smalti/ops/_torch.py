@@ -1,0 +1,211 @@
+"""Registers the operators with PyTorch: their kernels, shapes, gradients and autocast rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .._native import Operators
+from . import _passes
+from ._arguments import Shape
+
+#: Tests put a recorder here.
+run = Operators()
+_AUTOCAST = torch.library.Library("smalti", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+class _Idle:
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
+def _define(function: Callable[..., Any], schema: str, mutates: tuple[str, ...] = ()) -> Any:
+    name = f"smalti::{function.__name__}"
+    operator = torch.library.custom_op(name, lambda *given: function(run, *given), mutates_args=mutates, schema=schema)
+    operator.register_fake(lambda *given: function(cast(Operators, _Idle()), *given))
+    return operator
+
+
+_SETTINGS = "bool is_causal, float? scale, float dropout_p, bool allow_tf32"
+_QKV = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds"
+
+attention = _define(_passes.attention, f"({_QKV}, {_SETTINGS}) -> (Tensor, Tensor)")
+attention_backward = _define(
+    _passes.attention_backward,
+    f"({_QKV}, Tensor result, Tensor statistics, Tensor gradient, bool wants_mask, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
+cdist = _define(_passes.cdist, "(Tensor x, Tensor y, float p, float eps) -> Tensor")
+cdist_backward = _define(
+    _passes.cdist_backward,
+    "(Tensor x, Tensor y, Tensor result, Tensor gradient, float p, float eps, bool[] wanted) -> (Tensor, Tensor)",
+)
+conv2d = _define(
+    _passes.conv2d,
+    "(Tensor input, Tensor weight, Tensor? bias, SymInt[] windows, SymInt groups, str? activation, bool allow_tf32)"
+    " -> Tensor",
+)
+conv2d_backward = _define(
+    _passes.conv2d_backward,
+    "(Tensor input, Tensor weight, Tensor gradient, SymInt[] windows, SymInt groups, bool allow_tf32, bool[] wanted)"
+    " -> (Tensor, Tensor)",
+)
+matmul = _define(
+    _passes.matmul, "(Tensor a, Tensor b, Tensor? bias, str? activation, ScalarType? dtype, bool allow_tf32) -> Tensor"
+)
+_matmul_out = _define(
+    _passes.matmul_out, "(Tensor a, Tensor b, Tensor(a!) out, Tensor? bias, str? activation, bool allow_tf32) -> ()", ("out",)
+)
+norm = _define(_passes.norm, "(Tensor input, Tensor? weight, Tensor? bias, float eps, bool centers) -> Tensor")
+norm_backward = _define(
+    _passes.norm_backward,
+    "(Tensor input, Tensor? weight, Tensor? bias, Tensor gradient, float eps, bool centers, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor)",
+)
+softmax = _define(_passes.softmax, "(Tensor input, int axis) -> Tensor")
+softmax_backward = _define(_passes.softmax_backward, "(Tensor result, Tensor gradient, int axis) -> Tensor")
+
+
+def matmul_out(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, *settings: Any) -> None:
+    if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (a, b, out, bias)):
+        raise ValueError("out cannot be used where a gradient is needed")
+    _matmul_out(a, b, out, bias, *settings)
+
+
+def allows_tf32(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype == torch.float32 and _is_tf32_chosen()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_tf32_chosen() -> bool:
+    choice = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if choice is None else choice == "tf32")
+
+
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    if tensor.shape[-3] == heads or tensor.shape[-3] == 0:
+        return tensor
+    return tensor.unsqueeze(-3).expand(*tensor.shape[:-2], heads // tensor.shape[-3], -1, -1).flatten(-4, -3)
+
+
+def seeds(like: Tensor, shape: Shape) -> Tensor:
+    return torch.randint(2**62, shape, device=like.device)
+
+
+def scratch(size: int, gpu: int) -> Tensor:
+    """The binding's temporary arrays."""
+    return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
+
+
+def _differentiable(operator: Any, tensors: int, keeps_result: bool, keeps_inputs: bool = True) -> Callable[[Callable[..., Any]], None]:
+    """Registers a function of the needed gradients' flags, the result's gradient, the inputs and perhaps the results.
+
+    The first `tensors` inputs are tensors or None. Autograd itself sums a gradient over the axes that were broadcast.
+    """
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        results = output if isinstance(output, tuple) else (output,)
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.save_for_backward(*(inputs[:tensors] if keeps_inputs else ()), *(results if keeps_result else ()))
+        ctx.settings = inputs[tensors:]
+
+    def register(formula: Callable[..., Any]) -> None:
+        def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+            needs = ctx.needs_input_grad
+            gradients = formula(needs, gradient, *ctx.saved_tensors, *ctx.settings)
+            return tuple(gradients[at] if is_needed else None for at, is_needed in enumerate(needs))
+
+        operator.register_autograd(backward, setup_context=save)
+
+    return register
+
+
+def _before_activation(gradient: Tensor, activation: str | None, recompute: Callable[[], Tensor]) -> Tensor:
+    """What the activation was given is computed again, so that it need not be stored."""
+    if activation is None:
+        return gradient
+    x, aten = recompute(), torch.ops.aten
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "relu": lambda: aten.threshold_backward(gradient, x, 0),
+        "gelu": lambda: aten.gelu_backward(gradient, x),
+        "gelu_tanh": lambda: aten.gelu_backward(gradient, x, approximate="tanh"),
+        "silu": lambda: gradient * x.sigmoid() * (1 + x * (1 - x.sigmoid())),
+        "sigmoid": lambda: aten.sigmoid_backward(gradient, x.sigmoid()),
+        "tanh": lambda: aten.tanh_backward(gradient, x.tanh()),
+    }
+    return formulas[activation]()
+
+
+@_differentiable(attention, 5, keeps_result=True)
+def _(needs: tuple[bool, ...], gradient: Tensor, *saved: Any) -> Any:
+    return attention_backward(*saved[:7], gradient, needs[3], *saved[7:])
+
+
+@_differentiable(cdist, 2, keeps_result=True)
+def _(needs: tuple[bool, ...], gradient: Tensor, x: Tensor, y: Tensor, result: Tensor, p: float, eps: float) -> Any:
+    return cdist_backward(x, y, result, gradient, p, eps, needs[:2])
+
+
+@_differentiable(conv2d, 3, keeps_result=False)
+def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Any:
+    windows, groups, activation, allow_tf32 = settings
+    gradient = _before_activation(gradient, activation, lambda: conv2d(input, weight, bias, windows, groups, None, allow_tf32))
+    dinput, dweight = conv2d_backward(input, weight, gradient, windows, groups, allow_tf32, needs[:2])
+    return dinput, dweight, gradient.sum((0, 2, 3), dtype=bias.dtype) if needs[2] else None
+
+
+@_differentiable(matmul, 3, keeps_result=False)
+def _(needs: tuple[bool, ...], gradient: Tensor, a: Tensor, b: Tensor, bias: Tensor, *settings: Any) -> Any:
+    activation, dtype, allow_tf32 = settings
+    gradient = _before_activation(gradient, activation, lambda: matmul(a, b, bias, None, dtype, allow_tf32))
+    common = gradient.dtype if a.itemsize == 1 else torch.promote_types(a.dtype, gradient.dtype)
+
+    def product(left: Tensor, right: Tensor) -> Any:
+        return matmul(left.to(common), right.to(common), None, None, None, allow_tf32)
+
+    def rows(tensor: Tensor) -> Tensor:
+        return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+    da = product(gradient, b.mT).sum_to_size(a.shape) if needs[0] else None
+    db = None
+    if needs[1]:
+        db = product(rows(a).T, rows(gradient)) if b.ndim == 2 else product(a.mT, gradient).sum_to_size(b.shape)
+    return da, db, rows(gradient).sum(0, dtype=bias.dtype) if needs[2] else None
+
+
+@_differentiable(norm, 3, keeps_result=False)
+def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Any:
+    matrix = math.prod(input.shape[:-1]), input.shape[-1]
+    dinput, *others = norm_backward(input.reshape(matrix), weight, bias, gradient.reshape(matrix), *settings, needs[1:3])
+    return dinput.view(input.shape), *others
+
+
+@_differentiable(softmax, 1, keeps_result=True, keeps_inputs=False)
+def _(needs: tuple[bool, ...], gradient: Tensor, result: Tensor, axis: int) -> Any:
+    return (softmax_backward(result, gradient, axis),)
+
+
+def _autocast(name: str, device: str, dtype: torch.dtype | None) -> None:
+    """Casts the float inputs to `dtype`, or to autocast's own. As in PyTorch, float64 stays, and FP8 does too."""
+    operator = getattr(torch.ops.smalti, name).default
+
+    def kernel(*arguments: Any) -> Any:
+        wanted = dtype or torch.get_autocast_dtype(device)
+        is_cast = lambda it: isinstance(it, Tensor) and it.is_floating_point() and it.itemsize in (2, 4)  # noqa: E731
+        with torch.autocast(device, enabled=False):
+            return operator(*(it.to(wanted) if is_cast(it) else it for it in arguments))
+
+    _AUTOCAST.impl(name, kernel, f"Autocast{device.upper()}")  # type: ignore[no-untyped-call]
+
+
+# These are the rules of PyTorch's own operators.
+for _device in ("cpu", "cuda"):
+    for _name in ("attention", "conv2d", "matmul"):
+        _autocast(_name, _device, None)
+    _autocast("cdist", _device, torch.float32)
+_autocast("norm", "cuda", torch.float32)
+_autocast("softmax", "cuda", torch.float32)
