@@ -1,5 +1,7 @@
 """A compiler for Triton kernels, for Hopper GPUs and for CPUs."""
 
+import importlib
+
 from . import _C as _C
 from . import backends, compiler, knobs, language, runtime, testing, tools
 from ._device import DeviceArray, to_device
@@ -58,6 +60,13 @@ __all__ = [
     "to_device",
     "tools",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """These modules import PyTorch, which takes seconds, so they wait for their first use."""
+    if name in ("deep_gemm", "ops"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def cdiv(x: int, y: int) -> int:

@@ -140,6 +140,11 @@ impl Call {
         self.tuple(1 + tensor.strides.len()).pointer(tensor).strides(tensor, &tensor.strides)
     }
 
+    /// As [`Call::array`], but the code is made for these strides. Offsets have 32 bits where that is enough.
+    pub fn fixed_array(&mut self, tensor: &Tensor) -> &mut Self {
+        self.tuple(1 + tensor.rank()).pointer(tensor).constants(tensor.strides.iter().copied())
+    }
+
     /// A pointer and its strides between groups, rows and columns, as four arguments.
     pub(crate) fn matrices(&mut self, tensor: Option<&Tensor>) -> &mut Self {
         match tensor {

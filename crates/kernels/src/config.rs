@@ -69,8 +69,8 @@ const TYPICAL_K: u64 = 4096;
 // Hopper, in bytes and cycles.
 const SHARED_BYTES: u64 = 225 * 1024;
 const MOST_STAGES: u64 = 8;
-const L2_BYTES_FOR_ONE: f64 = 40.0;
-const L2_BYTES_FOR_ALL: f64 = 4400.0;
+/// For each multiprocessor. A bf16 tile of 128x256 needs this much, and was measured to gain nothing from multicast.
+const L2_BYTES: f64 = 48.0;
 const MEMORY_BYTES: f64 = 1700.0;
 const CLUSTER_BYTES: f64 = 32.0;
 const LOAD_LATENCY: f64 = 1500.0;
@@ -164,8 +164,8 @@ impl Config {
             return f64::INFINITY;
         }
         let (tall, wide) = self.sides();
-        let [rows, columns, tall, wide, depth, cluster, split] =
-            [self.rows, self.columns, tall, wide, self.depth, self.cluster, self.split].map(|x| x as f64);
+        let [rows, columns, tall, wide, depth, cluster] =
+[self.rows, self.columns, tall, wide, self.depth, self.cluster].map(|x| x as f64);
 
         // One step takes 128 bytes of each row of both operands. A slab is 64 rows of the tile.
         let slabs = tall / 64.0;
@@ -183,8 +183,7 @@ impl Config {
         let arithmetic = (slabs * slab + 40.0).max(one_warpgroup).max(shared_memory);
         let live_rows = rows.min(height.capacity as f64);
         let fetched = if self.down_first { live_rows + columns / cluster } else { live_rows / cluster + columns };
-        let bandwidth = L2_BYTES_FOR_ONE.min(L2_BYTES_FOR_ALL / (tiles.min(slots) * split));
-        let loads = (128.0 * fetched / bandwidth).max(LOAD_LATENCY / (self.stages() as f64 * depth));
+        let loads = (128.0 * fetched / L2_BYTES).max(LOAD_LATENCY / (self.stages() as f64 * depth));
         // One warp starts all the copies, in about twice as many instructions for a pair.
         let loads = loads.max(190.0 * cluster);
         let steps = problem.k.unwrap_or(TYPICAL_K).div_ceil(k_each);

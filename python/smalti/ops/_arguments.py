@@ -31,6 +31,8 @@ def are_numpy(arrays: dict[str, Array | None]) -> bool:
         is_optional = name in ("attn_mask", "bias", "out", "weight")
         if not isinstance(arrays[name], kind) and not (arrays[name] is None and is_optional):
             raise TypeError(f"{name} must be {wanted}, not {type(arrays[name]).__name__}")
+        if is_tensor(arrays[name]) and arrays[name].device != arrays[first].device:
+            raise ValueError(f"{name} must be on {arrays[first].device}, as {first} is, not on {arrays[name].device}")
     return not is_tensor(arrays[first])
 
 

@@ -70,28 +70,28 @@ def gradients(x, y, distance, upstream, dx, doubtful, eps, p, N1, N2, D, P: tl.c
     i = tl.program_id(0) // across * BM + tl.arange(0, BM)
     k = tl.program_id(0) % across * BK + tl.arange(0, BK)
     if doubtful is None or tl.max(tl.load(at(doubtful, batch, i), mask=i < N1)) != 0:
-        own = block(part(x, batch), i, k, N1, D).to(p.dtype)
+        own = block(part(x, batch), i, k, N1, D).to(p.dtype)[None, :, :]
         total = tl.zeros((BJ, BM, BK), p.dtype)
         for start in range(0, N2, BJ):
             j = start + tl.arange(0, BJ)
             live = (j[:, None] < N2) & (i[None, :] < N1)
-            weight = tl.load(at(upstream, batch, i[None, :], j[:, None]), mask=live).to(p.dtype)
-            difference = own[None, :, :] - block(part(y, batch), j, k, N2, D).to(p.dtype)[:, None, :]
-            difference = difference if eps is None else difference + eps
+            weight = tl.load(at(upstream, batch, i[None, :], j[:, None]), mask=live).to(p.dtype)[:, :, None]
+            others = block(part(y, batch), j, k, N2, D).to(p.dtype)[:, None, :]
+            difference = own - others if eps is None else own - others + eps
             size = tl.abs(difference)
             if P != 1:
-                length = tl.load(at(distance, batch, i[None, :], j[:, None]), mask=live).to(p.dtype)
-                weight = tl.where(length == 0, 0.0, weight if P == "inf" or P is None else weight / raised(length, p, P - 1))
+                length = tl.load(at(distance, batch, i[None, :], j[:, None]), mask=live).to(p.dtype)[:, :, None]
+            if P == "inf":
+                weight = tl.where(size == length, weight, 0.0)
+            elif P is None:
+                weight *= tl.where(length == 0, 0.0, raised(size * (1 / length), p - 1, None))
+            elif P != 1:
+                weight = tl.where(length == 0, 0.0, weight / raised(length, p, P - 1))
             if P == 1 or P == "inf" or P is None:
-                slope = tl.where(difference > 0, 1.0, 0.0) - tl.where(difference < 0, 1.0, 0.0)
-                if P == "inf":
-                    slope = tl.where(size == length[:, :, None], slope, 0.0)
-                elif P is None:
-                    ratio = size * (1 / length)[:, :, None]
-                    slope = tl.where((size == 0) | (length == 0)[:, :, None], 0.0, slope * raised(ratio, p - 1, None))
+                total = tl.where(own > others if eps is None else difference > 0, total + weight, total)
+                total = tl.where(own < others if eps is None else difference < 0, total - weight, total)
             else:
-                slope = difference if P == 2 else difference * raised(size, p, P - 2)
-            total += weight[:, :, None] * slope
+                total += weight * (difference if P == 2 else difference * raised(size, p, P - 2))
         put_block(part(dx, batch), i, k, N1, D, tl.sum(total, 0))
 
 
@@ -168,17 +168,17 @@ def gradients_by_dots(x, y, x_squares, y_squares, distance, upstream, dx, doubtf
     k = tl.program_id(0) % across * BK + tl.arange(0, BK)
     own_squares = tl.load(at(x_squares, batch, i), mask=i < N1)[:, None]
     pulled, weights = tl.zeros((BM, BK), own_squares.dtype), tl.zeros((BM, BN), own_squares.dtype)
-    doubts = tl.zeros((BM,), tl.int32)
+    doubts = tl.zeros((BM, BN), tl.int32)
     for start in range(0, N2, BN):
         j = start + tl.arange(0, BN)
         length = block(part(distance, batch), i, j, N1, N2).to(pulled.dtype)
         weight = tl.where(length == 0, 0.0, block(part(upstream, batch), i, j, N1, N2).to(pulled.dtype) / length)
         squares = own_squares + tl.load(at(y_squares, batch, j), mask=j < N2)[None, :]
         # Equal points pull on each other with no force, so they cancel nothing.
-        doubts |= tl.max((~is_sure(length * length, squares) & (length != 0)).to(tl.int32), 1)
+        doubts = tl.where(is_sure(length * length, squares) | (length == 0), doubts, 1)
         weights += weight
         left = pieces_of(weight, y[0].dtype.element_ty, WEIGHT_PIECES)
         pulled += 1.0 * multiply(left, blocks(part(y, batch), j, k, N2, D, PIECES), tl.zeros_like(pulled))
     own = block(part(x, batch), i, k, N1, D).to(pulled.dtype)
     put_block(part(dx, batch), i, k, N1, D, own * tl.sum(weights, 1)[:, None] - pulled)
-    tl.store(at(doubtful, batch, i), doubts, mask=(i < N1) & (tl.program_id(0) % across == 0))
+    tl.store(at(doubtful, batch, i), tl.max(doubts, 1), mask=(i < N1) & (tl.program_id(0) % across == 0))

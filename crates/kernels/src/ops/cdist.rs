@@ -190,8 +190,8 @@ impl Queue<'_> {
             call.constants([others.pieces.shape[1], weight_pieces, 64, if is_cpu { 64 } else { 32 }, depth]);
             self.run(&GRADIENTS_BY_DOTS, call, 4)?;
         }
-        let (depth, side_by_side) = if is_cpu { (side(d, 8, 128), 1) } else { (side(d, 1, 64), 8) };
-        let rows = if is_cpu { 16 } else { (8192 / u64::from(working_type(x).bits() / 32) / 8 / depth).min(64) };
+        let (depth, side_by_side) = if is_cpu { (side(d, 8, 128), 1) } else { (side(d, 1, 128), 8) };
+        let rows = if is_cpu { 16 } else { (32768 / u64::from(working_type(x).bits()) / depth).min(64) };
         let mut call = Call::over([n1.div_ceil(rows) * d.div_ceil(depth), batches, 1])?;
         call.array(x).array(y).array(result).array(gradient).array(dx).array(for_dots.map(|(.., doubtful)| doubtful));
         distance.describe(&mut call, [n1, n2, d], eps);

@@ -96,10 +96,11 @@ impl<'a> Convolution<'a> {
         self.groups > 1 && self.weight.shape[..2] == [self.groups, 1]
     }
 
-    /// Adds `DOWN, ACROSS`. Both images are `[batch, group, channel, height, width]`.
+    /// Adds `DOWN, ACROSS`. Both images are `[batch, group, channel, height, width]`. Their sizes are constants,
+    /// because each step of a gather divides by them.
     fn describe(&self, call: &mut Call, read: &Tensor, rows: &Tensor) {
         for (axis, Window { stride, padding, dilation }) in self.windows.into_iter().enumerate() {
-            call.tuple(6).size(read.shape[3 + axis], 1).size(rows.shape[3 + axis], 1);
+            call.tuple(6).constants([read.shape[3 + axis], rows.shape[3 + axis]]);
             call.constants([self.weight.shape[2 + axis], stride, padding[0], dilation]);
         }
     }
@@ -195,7 +196,8 @@ impl Queue<'_> {
             (rows, columns, [tiles(rows), groups, 1])
         };
         let mut call = Call::over(grid)?;
-        conv.describe(call.array(image).array(filters).array(out).array(bias).size(pixels, 1), image, out);
+        call.fixed_array(image).array(filters).fixed_array(out).array(bias).size(pixels, 1);
+ conv.describe(&mut call, image, out);
         call.constant(is_backward).constant(conv.activation.map(Activation::name)).constants([rows, columns]).constant(work);
         if conv.is_depthwise() {
             call.constant(groups);
@@ -242,7 +244,7 @@ impl Queue<'_> {
                 let [image, gradient] = [&image, &gradient].map(|it| it.narrowed(0, start, batch).narrowed(1, first, groups));
                 let sums = sums.narrowed(0, index as u64 * parts, parts).narrowed(1, first, groups);
                 let mut call = Call::over([tiles, if conv.is_depthwise() { 1 } else { groups }, parts])?;
-                call.array(&image).array(&gradient).array(&sums).size(batch * each_image, 1);
+                call.fixed_array(&image).fixed_array(&gradient).array(&sums).size(batch * each_image, 1);
                 conv.describe(call.size(longest.div_ceil(parts).next_multiple_of(64), 64), &image, &gradient);
                 if conv.is_depthwise() {
                     call.constants([groups, 32, 64]).constant(work);

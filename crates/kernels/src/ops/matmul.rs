@@ -174,7 +174,7 @@ impl Queue<'_> {
             is_regular: machine == Machine::Hopper && out.element_bytes() == 2 && out.has_aligned_rows(),
             multiprocessors: self.processors()?,
             may_cluster: false,
-            may_split: true,
+            may_split: 2 * tiles(64, 128) <= self.processors()?,
         };
         let config = problem.choose(Height { capacity: m, expected: m });
         options.split = config.split as u32;
