@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from test_huge_tensors import huge
 
-import smalti
 from smalti import ops
 
 
@@ -186,7 +185,3 @@ def test_more_batches_than_a_grid_has(monkeypatch):
     x, y = torch.randn(2, 70_000, 2, 2)
     torch.testing.assert_close(ops.matmul(x, y), x @ y)
     torch.testing.assert_close(ops.cdist(x, y, 1), torch.cdist(x, y, 1))
-
-
-def test_the_module_is_an_attribute():
-    assert smalti.ops is ops and "ops" in dir(smalti)

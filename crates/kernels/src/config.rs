@@ -193,7 +193,9 @@ impl Config {
         let epilogue = 300.0 + rows * columns / 32.0;
         let pairing = if self.cluster > 1 { 1500.0 } else { 0.0 };
         let exchange = if self.split > 1 { 800.0 + 4.0 * rows * columns / CLUSTER_BYTES } else { 0.0 };
-        loops + waves * epilogue + pairing + exchange
+        // A width that splits lines of the cache must win clearly.
+        let handicap = if problem.scaling == Scaling::None && !self.columns.is_multiple_of(64) { 1.03 } else { 1.0 };
+        (loops + waves * epilogue + pairing + exchange) * handicap
     }
 }
 

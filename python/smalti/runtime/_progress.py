@@ -10,6 +10,7 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 
 _QUIET_SECONDS = 1.0
+_BAR = 20
 
 
 class Progress:
@@ -24,14 +25,17 @@ class Progress:
         for number, item in enumerate(items, 1):
             if time.monotonic() - self.began >= _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
                 self.shown = True
-                print(
-                    f"\r{self.subject}: {activity} {number} of {len(items)}\x1b[K", end="", file=sys.stderr, flush=True
-                )
+                bar = ("#" * (_BAR * (number - 1) // len(items))).ljust(_BAR, ".")
+                line = f"\r[{bar}] {self.subject}: {activity} {number} of {len(items)}\x1b[K"
+                print(line, end="", file=sys.stderr, flush=True)
             yield item
 
     def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         if self.shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)

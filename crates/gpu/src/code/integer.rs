@@ -87,8 +87,9 @@ impl Code {
             (URem, Imm(divisor)) if divisor.is_power_of_two() => return self.int(And, ty, a, Imm(divisor - 1)),
             (URem, Imm(divisor)) if self.ones(a) < divisor => return a,
             (UDiv, Imm(divisor)) if self.ones(a) < divisor => return Imm(0),
-            // The hardware has no divider, so the remainder borrows the long sequence of the quotient beside it.
-            (SRem | URem, Operand::Reg(_)) => {
+            // The hardware has no divider, so the remainder borrows the long sequence of the quotient beside it. The
+            // assembler shortens that sequence for a constant, but not a signed remainder's.
+            (SRem | URem, Operand::Reg(_)) | (SRem, Imm(2..)) => {
                 let quotient = self.int(if op == SRem { SDiv } else { UDiv }, ty, a, b);
                 let whole = self.int(Mul, ty, quotient, b);
                 return self.int(Sub, ty, a, whole);

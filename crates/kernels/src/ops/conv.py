@@ -13,7 +13,8 @@ import smalti.language as tl
 
 @smalti.jit
 def pixel(index, DOWN, ACROSS):
-    return index // (DOWN[1] * ACROSS[1]), index // ACROSS[1] % DOWN[1], index % ACROSS[1]
+    row = index // ACROSS[1]
+    return row // DOWN[1], row % DOWN[1], index % ACROSS[1]
 
 
 @smalti.jit
@@ -21,9 +22,9 @@ def reached(position, tap, AXIS, BACKWARD: tl.constexpr):
     """Where a tap of the filter reads for a position, and whether that is in the image."""
     if not BACKWARD:
         there = position * AXIS[3] + (tap * AXIS[5] - AXIS[4])
-        return there, (there >= 0) & (there < AXIS[0])
+        return there, there.to(tl.uint32) < AXIS[0]
     distance = position + (AXIS[4] - tap * AXIS[5])
-    return distance // AXIS[3], (distance >= 0) & (distance % AXIS[3] == 0) & (distance < AXIS[0] * AXIS[3])
+    return distance // AXIS[3], (distance % AXIS[3] == 0) & (distance.to(tl.uint32) < AXIS[0] * AXIS[3])
 
 
 @smalti.jit
@@ -31,7 +32,8 @@ def patches(image, index, group, channel, tap, live, DOWN, ACROSS, BACKWARD: tl.
     batch, y, x = pixel(index, DOWN, ACROSS)
     y, has_row = reached(y, tap // ACROSS[2], DOWN, BACKWARD)
     x, has_column = reached(x, tap % ACROSS[2], ACROSS, BACKWARD)
-    return tl.load(at(image, batch, group, channel, y, x), mask=live & has_row & has_column, other=0)
+    offset = batch * image[1] + y * image[4] + x * image[5]
+    return tl.load(at(image, 0, group, channel) + offset, mask=live & has_row & has_column, other=0)
 
 
 @smalti.jit

@@ -81,6 +81,9 @@ impl<'a> Convolution<'a> {
                     return Err(Error::Value(format!("{name} must be at least {least} and below 2**20, not {value}")));
                 }
             }
+            if input.shape[axis] + before + after > LONGEST_AXIS {
+                return Err(Error::Value("the padded input must have sides below 2**30".into()));
+            }
             shape[axis] = window.positions(input.shape[axis], weight.shape[axis]).ok_or_else(|| {
                 Error::Value(format!("weight, of the shape {:?}, does not fit in the padded input", weight.shape))
             })?;

@@ -25,7 +25,13 @@ enum Action {
     },
     /// Print a kernel's tile IR, thread IR, PTX or C; needs no GPU
     Compile(compile::Request),
-    /// Time the kernel library beside its peers: `smalti bench gemm --help`
+    /// Compare an operator with a float64 reference
+    #[command(disable_help_flag = true)]
+    Check {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Time an operator, or the FP8 GEMMs, beside their peers
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -56,8 +62,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
         }
     };
     let outcome = catch_panics(|| match action {
-        Action::Run { arguments } => run(python, "smalti._run", &arguments),
-        Action::Bench { arguments } => run(python, "smalti._bench", &arguments),
+        Action::Run { arguments } => run(python, &["smalti._run"], &arguments),
+        Action::Check { arguments } => run(python, &["smalti._measure", "check"], &arguments),
+        Action::Bench { arguments } => run(python, &["smalti._measure", "bench"], &arguments),
         Action::Compile(request) => compile::compile(&request),
         Action::Devices => devices(),
         Action::Cache { action } => cache(action),
@@ -72,8 +79,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
     1
 }
 
-fn run(python: &OsStr, module: &str, arguments: &[OsString]) -> Outcome {
-    let error = Command::new(python).args(["-m", module]).args(arguments).exec();
+fn run(python: &OsStr, module: &[&str], arguments: &[OsString]) -> Outcome {
+    let error = Command::new(python).arg("-m").args(module).args(arguments).exec();
     Err(format!("cannot start {}: {error}", python.display()).into())
 }
 

@@ -4,8 +4,6 @@ import argparse
 import functools
 import importlib
 import importlib.util
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,9 +11,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import deep_gemm
-from ._native import GemmCall
-from .deep_gemm import _settings
+from .. import deep_gemm
+from .._native import GemmCall
+from ..deep_gemm import _settings
+from . import timing
 
 # N and K of DeepSeek-V3's layers.
 WEIGHTS = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
@@ -86,33 +85,11 @@ class Inputs:
 
 
 def microseconds(run: Callable[[Inputs], None], sets: Sequence[Inputs]) -> float:
-    """The median for one call. On a GPU the calls are replayed from a graph, so the host's time does not count."""
-
     def run_all() -> None:
         for inputs in sets:
             run(inputs)
 
-    def on_the_clock() -> float:
-        began = time.perf_counter()
-        run_all()
-        return (time.perf_counter() - began) * 1e3
-
-    def from_the_graph() -> float:
-        time.sleep(0.005)  # The power limiter recovers.
-        graph.replay()  # It keeps the GPU busy while the timed one is submitted.
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end))
-
-    sample = on_the_clock
-    if sets[0].d.is_cuda:
-        graph, sample = torch.cuda.CUDAGraph(), from_the_graph
-        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        with torch.cuda.graph(graph):
-            run_all()
-    return statistics.median(sample() for _ in range(5)) * 1e3 / len(sets)
+    return timing.microseconds(run_all, str(sets[0].d.device)) / len(sets)
 
 
 def measure(kind: str, groups: int, m: int, n: int, k: int, device: str, sweep: int) -> None:
@@ -157,20 +134,16 @@ def parse_case(text: str) -> tuple[str, list[int]]:
     return kind, sizes
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="smalti bench", description=__doc__)
-    parser.add_argument("benchmark", choices=["gemm"])
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="smalti bench gemm", description=__doc__)
     parser.add_argument(
         "cases", nargs="*", type=parse_case, help="such as dense:64x4096x7168 or masked:4x256x7168x2048"
     )
     parser.add_argument("--sweep", type=int, default=0, metavar="N", help="also time the cost model's next N choices")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU")
     for kind, (groups, m, n, k) in options.cases or map(parse_case, CASES if device == "cuda" else CASES[:6]):
         print(f"{kind}:{'' if kind == 'dense' else f'{groups}x'}{m}x{n}x{k}", flush=True)
         measure(kind, groups, m, n, k, device, max(options.sweep, 0))
-
-
-if __name__ == "__main__":
-    main()
+    return 0

@@ -1,0 +1,1 @@
+"""`smalti check` and `smalti bench`, which set the library beside PyTorch."""
