@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import needs_gpu
 
+from conftest import needs_gpu
 from smalti import ops
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -93,7 +93,9 @@ def test_close_points_far_from_the_origin_keep_their_distance(target):
 
 
 def test_a_high_power_does_not_overflow(target):
-    agree(lambda x, y: ops.cdist(x, y, 30), distances(30), target, F32, 1e3 * torch.randn(9, 5), 1e3 * torch.randn(7, 5))
+    agree(
+        lambda x, y: ops.cdist(x, y, 30), distances(30), target, F32, 1e3 * torch.randn(9, 5), 1e3 * torch.randn(7, 5)
+    )
 
 
 @pytest.mark.parametrize("p", [1, 2, 2.5, INF])
@@ -291,8 +293,12 @@ def test_softmax_of_infinite_and_large_numbers(target):
 def test_norms(target, dtype, shape, axes):
     last = shape[-axes:]
     x = torch.randn(shape) + 3
-    agree(lambda x, *w: ops.layer_norm(x, last, *w), lambda x, *w: F.layer_norm(x, last, *w), target, dtype, x, last, last)
-    agree(lambda x, w: ops.rms_norm(x, last, w, 1e-6), lambda x, w: F.rms_norm(x, last, w, 1e-6), target, dtype, x, last)
+    agree(
+        lambda x, *w: ops.layer_norm(x, last, *w), lambda x, *w: F.layer_norm(x, last, *w), target, dtype, x, last, last
+    )
+    agree(
+        lambda x, w: ops.rms_norm(x, last, w, 1e-6), lambda x, w: F.rms_norm(x, last, w, 1e-6), target, dtype, x, last
+    )
 
 
 def test_a_norm_of_columns_with_no_weight(target):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from test_huge_tensors import huge
 
 from smalti import ops
+from test_huge_tensors import huge
 
 
 def leaf(*shape):

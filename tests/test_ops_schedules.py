@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from test_ptxas import assemble_ptx, pytestmark  # noqa: F401
 
 from smalti import _native, ops
+from test_ptxas import assemble_ptx, pytestmark  # noqa: F401
 
 
 @pytest.fixture
@@ -27,19 +27,23 @@ def compiled(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("depth", "is_causal"), [(64, False), (128, True)])
-def test_attention(compiled, depth, is_causal):
-    shapes = [(1, 16, 4096, depth)] * 3
-    schedules = compiled(lambda *qkv: ops.attention(*qkv, is_causal=is_causal), torch.bfloat16, *shapes)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention(compiled, is_causal):
+    shapes = [(1, 16, 4096, 128)] * 3
+    schedules = compiled(lambda *qkv: ops.attention(*qkv, is_causal=is_causal), torch.bfloat16, *shapes, backward=False)
+    assert all(word in schedules["attention"] for word in ("tma-loads", "persistent", "ping-pong"))
+
+
+def test_the_gradients_of_attention(compiled):
+    schedules = compiled(lambda *qkv: ops.attention(*qkv, is_causal=True), torch.bfloat16, *[(1, 16, 4096, 64)] * 3)
     assert list(schedules) == ["attention", "query_gradients", "key_gradients"]
-    assert all("tma-loads" in schedule and "persistent" in schedule for schedule in schedules.values())
-    assert "ping-pong" in schedules["attention"]
+    assert all("balanced" in schedule and "gathered" not in schedule for schedule in schedules.values())
 
 
 @pytest.mark.parametrize("m", [16, 4096])
 def test_matmul(compiled, m):
     schedules = compiled(lambda a, b: ops.matmul(a, b.T), torch.bfloat16, (m, 4096), (14336, 4096), backward=False)
-    assert "tma-loads=2" in schedules["matmul"] and "in-flight" in schedules["matmul"]
+    assert "tma-loads=2" in schedules["matmul"] and "persistent" in schedules["matmul"]
 
 
 @pytest.mark.parametrize("p", [1, 2])

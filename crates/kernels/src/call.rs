@@ -140,8 +140,12 @@ impl Call {
         self.tuple(1 + tensor.strides.len()).pointer(tensor).strides(tensor, &tensor.strides)
     }
 
-    /// As [`Call::array`], but the code is made for these strides. Offsets have 32 bits where that is enough.
+    /// As [`Call::array`], but unless the tensor is huge the code is made for its strides, and offsets have 32 bits.
     pub fn fixed_array(&mut self, tensor: &Tensor) -> &mut Self {
+        let Range { start, end } = tensor.span();
+        if tensor.strides.iter().chain([&(end - start)]).any(|&reach| reach >= 1 << 31) {
+            return self.array(tensor);
+        }
         self.tuple(1 + tensor.rank()).pointer(tensor).constants(tensor.strides.iter().copied())
     }
 

@@ -165,7 +165,7 @@ impl Config {
         }
         let (tall, wide) = self.sides();
         let [rows, columns, tall, wide, depth, cluster] =
-[self.rows, self.columns, tall, wide, self.depth, self.cluster].map(|x| x as f64);
+            [self.rows, self.columns, tall, wide, self.depth, self.cluster].map(|x| x as f64);
 
         // One step takes 128 bytes of each row of both operands. A slab is 64 rows of the tile.
         let slabs = tall / 64.0;

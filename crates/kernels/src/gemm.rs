@@ -229,7 +229,11 @@ impl<'a> Gemm<'a> {
         for (size, is_constant, divisor) in
             [(n, self.settings.constant_n, 16), (k, false, 16), (k.div_ceil(step), self.settings.constant_k, 1)]
         {
-            if is_constant { call.constant(size) } else { call.size(size, divisor) };
+            if is_constant {
+                call.constant(size)
+            } else {
+                call.size(size, divisor)
+            };
         }
         let Config { rows, columns, depth, cluster, split, down_first } = config;
         call.constants([self.scale_rows, rows, columns, step, depth, cluster, down_first.into(), config.band()]);

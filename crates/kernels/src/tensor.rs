@@ -143,7 +143,8 @@ impl Tensor {
     /// Repeats it to the shape `batch + last`.
     pub(crate) fn expect_broadcast(&self, name: &str, batch: &[u64], last: &[u64]) -> Result<Self> {
         let wanted: SmallVec<[u64; 6]> = batch.iter().chain(last).copied().collect();
-        let refusal = || Error::Value(format!("{name} must broadcast to the shape {wanted:?}, not be {:?}", self.shape));
+        let refusal =
+            || Error::Value(format!("{name} must broadcast to the shape {wanted:?}, not be {:?}", self.shape));
         self.broadcast(&wanted).ok_or_else(refusal)
     }
 

@@ -85,6 +85,9 @@ impl Tensor {
     /// The opposite of [`Tensor::broadcast`]: each axis that only repeats has one index.
     pub fn without_repeats(&self) -> Self {
         let axes = self.shape.iter().zip(&self.strides);
-        Self { shape: axes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size }).collect(), ..self.clone() }
+        Self {
+            shape: axes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size }).collect(),
+            ..self.clone()
+        }
     }
 }

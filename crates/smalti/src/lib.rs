@@ -27,6 +27,7 @@ pub mod cli;
 use smalti_ir::launch::PlainLaunch;
 use smalti_ir::{Param, Scalar};
 pub use smalti_kernels as deep_gemm;
+pub use smalti_kernels::{DType, Tensor, ops};
 pub use smalti_runtime::{Buffer, Options, Target};
 use smalti_runtime::{Stream, catch_panics};
 

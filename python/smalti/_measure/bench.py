@@ -75,7 +75,9 @@ def _row(size: int, times: Times) -> str:
 
 
 def _plot(report: dict[str, Any], path: pathlib.Path) -> None:
-    figure = importlib.import_module("matplotlib.figure").Figure((5.5 * len(report["devices"]), 4.4), layout="constrained")
+    figure = importlib.import_module("matplotlib.figure").Figure(
+        (5.5 * len(report["devices"]), 4.4), layout="constrained"
+    )
     figure.suptitle(f"{report['operator']}{' with gradients' * report['backward']}\n{report['settings']}", fontsize=10)
     for axes, run in zip(figure.subplots(1, len(report["devices"]), squeeze=False)[0], report["devices"], strict=True):
         for who, marker in zip(CONTENDERS, "os^", strict=True):
@@ -108,7 +110,10 @@ def main(arguments: Sequence[str]) -> int:
         parser.error(f"--sizes sets {' and '.join(operator.swept)}")
     if options.plot is not None and importlib.util.find_spec("matplotlib") is None:
         parser.error("--plot needs matplotlib")
-    table, picture = options.json or pathlib.Path(f"bench-{options.operator}.json"), options.plot or f"bench-{options.operator}.png"
+    table, picture = (
+        options.json or pathlib.Path(f"bench-{options.operator}.json"),
+        options.plot or f"bench-{options.operator}.png",
+    )
     for path in (table, pathlib.Path(picture)):
         if not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent}")

@@ -164,7 +164,9 @@ OPERATORS = {
 
 
 def spell(settings: dict[str, float]) -> str:
-    return " ".join(f"{name}={value if isinstance(value, int) else format(value, 'g')}" for name, value in settings.items())
+    return " ".join(
+        f"{name}={value if isinstance(value, int) else format(value, 'g')}" for name, value in settings.items()
+    )
 
 
 def parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -196,7 +198,9 @@ def devices(chosen: str | None) -> dict[str, str]:
     if chosen is None:
         gpus = {torch.cuda.get_device_name(index): index for index in reversed(range(torch.cuda.device_count()))}
         return devices("cpu") | {f"cuda:{index}": name for name, index in gpus.items()}
-    return {chosen: f"CPU, {torch.get_num_threads()} threads" if chosen == "cpu" else torch.cuda.get_device_name(chosen)}
+    return {
+        chosen: f"CPU, {torch.get_num_threads()} threads" if chosen == "cpu" else torch.cuda.get_device_name(chosen)
+    }
 
 
 def results(function: Function, inputs: Sequence[Tensor], gradient: Tensor | None) -> list[Tensor]:

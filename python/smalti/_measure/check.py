@@ -35,7 +35,9 @@ def main(arguments: Sequence[str]) -> int:
         torch.manual_seed(options.seed)
         gradient = torch.randn_like(case.ours(*inputs)) if options.backward else None
         ours = cases.results(case.ours, inputs, gradient)
-        exact = cases.results(case.peer, [it.double() for it in inputs], None if gradient is None else gradient.double())
+        exact = cases.results(
+            case.peer, [it.double() for it in inputs], None if gradient is None else gradient.double()
+        )
         for what, got, want in zip(["result", *(f"gradient of {it}" for it in parameters)], ours, exact, strict=False):
             is_right = (off := error(got, want)) <= TOLERANCES[dtype]
             failures += not is_right

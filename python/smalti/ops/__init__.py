@@ -88,7 +88,9 @@ def matmul(
     if tuple(out.shape) != shape:
         raise ValueError(f"out must have the shape {list(shape)}, not {list(out.shape)}")
     matrix = out if b.ndim > 1 else out[..., None]
-    library.matmul_out(rows, columns, matrix if a.ndim > 1 else matrix[..., None, :], bias, activation, library.allows_tf32(a))
+    library.matmul_out(
+        rows, columns, matrix if a.ndim > 1 else matrix[..., None, :], bias, activation, library.allows_tf32(a)
+    )
     return out
 
 
@@ -106,7 +108,10 @@ def conv2d(
     """As `torch.nn.functional.conv2d`, and then one of `matmul`'s activations."""
     library = _library(input=input, weight=weight, bias=bias)
     _arguments.expect_name("activation", activation)
-    windows, groups = _arguments.windows(input, weight, stride, padding, dilation), _arguments.count("groups", groups, 1)
+    windows, groups = (
+        _arguments.windows(input, weight, stride, padding, dilation),
+        _arguments.count("groups", groups, 1),
+    )
     images = input if input.ndim == 4 else input[None]
     out = library.conv2d(images, weight, bias, windows, groups, activation, library.allows_tf32(input))
     return out if input.ndim == 4 else out[0]

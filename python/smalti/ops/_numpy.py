@@ -14,7 +14,9 @@ _RUN = Operators()
 
 
 def _is_plain(array: Array) -> bool:
-    return array.flags.aligned and array.dtype.isnative and all(s >= 0 and s % array.itemsize == 0 for s in array.strides)
+    return (
+        array.flags.aligned and array.dtype.isnative and all(s >= 0 and s % array.itemsize == 0 for s in array.strides)
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -130,7 +130,9 @@ def conv2d_backward(
     allow_tf32: bool,
     wanted: Sequence[bool],
 ) -> tuple[Array, Array]:
-    outputs = [_image(it, it.shape) if want else _empty(it, [0]) for it, want in zip((input, weight), wanted, strict=True)]
+    outputs = [
+        _image(it, it.shape) if want else _empty(it, [0]) for it, want in zip((input, weight), wanted, strict=True)
+    ]
     into = [it if want else None for it, want in zip(outputs, wanted, strict=True)]
     run.conv2d_backward((input, weight, gradient, *into), ((windows[:4], windows[4:]), groups, allow_tf32))
     return outputs[0], outputs[1]

@@ -58,7 +58,9 @@ matmul = _define(
     _passes.matmul, "(Tensor a, Tensor b, Tensor? bias, str? activation, ScalarType? dtype, bool allow_tf32) -> Tensor"
 )
 _matmul_out = _define(
-    _passes.matmul_out, "(Tensor a, Tensor b, Tensor(a!) out, Tensor? bias, str? activation, bool allow_tf32) -> ()", ("out",)
+    _passes.matmul_out,
+    "(Tensor a, Tensor b, Tensor(a!) out, Tensor? bias, str? activation, bool allow_tf32) -> ()",
+    ("out",),
 )
 norm = _define(_passes.norm, "(Tensor input, Tensor? weight, Tensor? bias, float eps, bool centers) -> Tensor")
 norm_backward = _define(
@@ -101,7 +103,9 @@ def scratch(size: int, gpu: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
 
 
-def _differentiable(operator: Any, tensors: int, keeps_result: bool, keeps_inputs: bool = True) -> Callable[[Callable[..., Any]], None]:
+def _differentiable(
+    operator: Any, tensors: int, keeps_result: bool, keeps_inputs: bool = True
+) -> Callable[[Callable[..., Any]], None]:
     """Registers a function of the needed gradients' flags, the result's gradient, the inputs and perhaps the results.
 
     The first `tensors` inputs are tensors or None. Autograd itself sums a gradient over the axes that were broadcast.
@@ -153,7 +157,9 @@ def _(needs: tuple[bool, ...], gradient: Tensor, x: Tensor, y: Tensor, result: T
 @_differentiable(conv2d, 3, keeps_result=False)
 def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Any:
     windows, groups, activation, allow_tf32 = settings
-    gradient = _before_activation(gradient, activation, lambda: conv2d(input, weight, bias, windows, groups, None, allow_tf32))
+    gradient = _before_activation(
+        gradient, activation, lambda: conv2d(input, weight, bias, windows, groups, None, allow_tf32)
+    )
     dinput, dweight = conv2d_backward(input, weight, gradient, windows, groups, allow_tf32, needs[:2])
     return dinput, dweight, gradient.sum((0, 2, 3), dtype=bias.dtype) if needs[2] else None
 
@@ -180,7 +186,9 @@ def _(needs: tuple[bool, ...], gradient: Tensor, a: Tensor, b: Tensor, bias: Ten
 @_differentiable(norm, 3, keeps_result=False)
 def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Any:
     matrix = math.prod(input.shape[:-1]), input.shape[-1]
-    dinput, *others = norm_backward(input.reshape(matrix), weight, bias, gradient.reshape(matrix), *settings, needs[1:3])
+    dinput, *others = norm_backward(
+        input.reshape(matrix), weight, bias, gradient.reshape(matrix), *settings, needs[1:3]
+    )
     return dinput.view(input.shape), *others
 
 

@@ -134,16 +134,17 @@ def key_gradients(q, k, v, mask, seeds, statistics, dout, means, dk, dv, slope, 
         for later in tl.static_range(0 if CAUSAL else 1, 2):
             for start in range(clear if later else top, LQ if later else clear, BN):
                 rows = start + tl.arange(0, BN)
+                pairs = rows[None, :], columns[:, None]
                 query, upstream = block(part(q, *head), rows, d, LQ, D), block(part(dout, *head), rows, e, LQ, DV)
                 logs = logs_of(part(statistics, *head), rows[None, :], LQ, ADDITIVE)
                 mean = tl.load(at(means, *head, rows[None, :]), mask=rows[None, :] < LQ, other=0.0)
                 products = tl.dot(keys, query.T, None, PRECISION, out_dtype=scale.dtype)
-                dweight = tl.dot(values, upstream.T, None, PRECISION, out_dtype=scale.dtype)
-                score = scores(products, scale, part(mask, *head), rows[None, :], columns[:, None], LQ, LK, not later, True)
+                score = scores(products, scale, part(mask, *head), *pairs, LQ, LK, not later, True)
                 weight = weights(score, logs, ADDITIVE)
-                dscore = weight * (dropped(dweight, seed, dropout, rows[None, :], columns[:, None], LK) - mean)
-                kept = dropped(weight, seed, dropout, rows[None, :], columns[:, None], LK)
+                dweight = tl.dot(values, upstream.T, None, PRECISION, out_dtype=scale.dtype)
+                kept = dropped(weight, seed, dropout, *pairs, LK)
                 value_sum = tl.dot(kept.to(query.dtype), upstream, value_sum, PRECISION, out_dtype=scale.dtype)
+                dscore = weight * (dropped(dweight, seed, dropout, *pairs, LK) - mean)
                 key_sum = tl.dot(dscore.to(query.dtype), query, key_sum, PRECISION, out_dtype=scale.dtype)
     if dk is not None:
         put_block(part(dk, *pair), columns, d, LK, D, key_sum * slope)

@@ -87,13 +87,17 @@ impl<'a> Attention<'a> {
             tensor.expect_element(name, &[query.element])?;
             tensor.expect_axes(name, &["...", "heads", "length", "depth"])?;
         }
-        let ([heads, queries, depth], [key_heads, keys, _], value_depth) = (query.sizes(), key.sizes(), value.sizes()[2]);
+        let ([heads, queries, depth], [key_heads, keys, _], value_depth) =
+            (query.sizes(), key.sizes(), value.sizes()[2]);
         let refusal = if depth.max(value_depth) > LARGEST_HEAD {
             Some(format!("query and value must have head sizes up to {LARGEST_HEAD}, not {depth} and {value_depth}"))
         } else if key.sizes()[2] != depth {
             Some(format!("key must have the head size of query, {depth}, not the shape {:?}", key.shape))
         } else if value.sizes()[..2] != [key_heads, keys] {
-            Some(format!("value must have the {key_heads} heads and {keys} rows of key, not the shape {:?}", value.shape))
+            Some(format!(
+                "value must have the {key_heads} heads and {keys} rows of key, not the shape {:?}",
+                value.shape
+            ))
         } else if !heads.is_multiple_of(key_heads) || heads > LONGEST_GRID_AXIS {
             Some(format!("the heads of query must be a multiple of key's {key_heads}, up to 65535, not {heads}"))
         } else {
@@ -101,7 +105,8 @@ impl<'a> Attention<'a> {
             rate.map(|rate| format!("dropout_p must be from 0 to 1, not {rate}"))
         };
         refusal.map_or(Ok(()), |message| Err(Error::Value(message)))?;
-        self.mask.map_or(Ok(()), |mask| mask.expect_element("attn_mask", &[DType::INT1, query.element, DType::FP32]))?;
+        self.mask
+            .map_or(Ok(()), |mask| mask.expect_element("attn_mask", &[DType::INT1, query.element, DType::FP32]))?;
         self.dropout.map_or(Ok(()), |(_, seeds)| seeds.expect_element("seeds", &[DType::INT64]))?;
 
         let batch = out.shape[..out.rank() - 3].to_vec();

@@ -31,7 +31,7 @@ pub fn in_batches<const N: usize>(
 pub fn merge_axes<const N: usize>(views: &mut Views<N>, mut rank: usize, longest: u64) -> usize {
     for axis in (0..rank).rev() {
         let shape = &first(views).shape;
-        
+
         if shape[axis] == 1 {
             *views = map(views, |view| view.at(axis, 0));
         } else if axis + 1 < rank

@@ -185,7 +185,12 @@ impl Queue<'_> {
             let depth = side(d, 32, if is_roomy { 128 } else { 64 });
             let weight_pieces = if others.pieces.element == DType::BF16 { others.pieces.shape[1].max(2) } else { 1 };
             let mut call = Call::over([n1.div_ceil(64) * d.div_ceil(depth), batches, 1])?;
-            call.array(x).array(&others.pieces).array(&own.squares).array(&others.squares).array(result).array(gradient);
+            call.array(x)
+                .array(&others.pieces)
+                .array(&own.squares)
+                .array(&others.squares)
+                .array(result)
+                .array(gradient);
             call.array(dx).array(doubtful).size(n1, 8).size(n2, 8).size(d, 8);
             call.constants([others.pieces.shape[1], weight_pieces, 64, if is_cpu { 64 } else { 32 }, depth]);
             self.run(&GRADIENTS_BY_DOTS, call, 4)?;

@@ -76,7 +76,9 @@ impl<'a> Convolution<'a> {
         let mut shape = [input.shape[0], filters, 0, 0];
         for (axis, window) in [2, 3].into_iter().zip(self.windows) {
             let Window { stride, padding: [before, after], dilation } = window;
-            for (name, value, least) in [("stride", stride, 1), ("dilation", dilation, 1), ("padding", before.max(after), 0)] {
+            for (name, value, least) in
+                [("stride", stride, 1), ("dilation", dilation, 1), ("padding", before.max(after), 0)]
+            {
                 if !(least..1 << 20).contains(&value) {
                     return Err(Error::Value(format!("{name} must be at least {least} and below 2**20, not {value}")));
                 }
@@ -90,7 +92,9 @@ impl<'a> Convolution<'a> {
         }
         let taps = (weight.shape[2] * weight.shape[3]).saturating_mul(channels.max(filters));
         if (shape[2] * shape[3]).max(input.shape[2] * input.shape[3]).max(taps) > LONGEST_AXIS {
-            return Err(Error::Value("an image must have under 2**30 pixels, and a filter under 2**30 elements".into()));
+            return Err(Error::Value(
+                "an image must have under 2**30 pixels, and a filter under 2**30 elements".into(),
+            ));
         }
         Ok(shape)
     }
@@ -152,7 +156,8 @@ impl Queue<'_> {
             && conv.windows == [Window::default(); 2]
             && let (Some(a), Some(out)) = (as_rows(image), as_rows(out))
         {
-            let (b, Convolution { bias, activation, allow_tf32, .. }) = (filters.at(4, 0).at(3, 0).at(0, 0).transposed(), *conv);
+            let (b, Convolution { bias, activation, allow_tf32, .. }) =
+                (filters.at(4, 0).at(3, 0).at(0, 0).transposed(), *conv);
             return self.matmul(&Product { a: &a, b: &b, bias, activation, allow_tf32 }, &out);
         } else if out.strides[1] != 1 && out.shape[1] > 1 {
             let result = self.temporary(out.element, &out.with_axis_moved(1, 3).shape)?.with_axis_moved(3, 1);
@@ -160,7 +165,13 @@ impl Queue<'_> {
             return self.copy(&result, out);
         }
         // A CPU's vectors run along the outputs, and a tensor core's along the inputs.
-        let along = if conv.is_depthwise() { 0 } else if self.machine()? == Machine::Cpu { 1 } else { 2 };
+        let along = if conv.is_depthwise() {
+            0
+        } else if self.machine()? == Machine::Cpu {
+            1
+        } else {
+            2
+        };
         let filters = match filters.strides[along] == 1 || filters.shape[along] < 8 {
             true => filters,
             false => self.packed(&filters.with_axis_moved(along, 4))?.with_axis_moved(4, along),
@@ -172,7 +183,12 @@ impl Queue<'_> {
             for (first, groups) in chunks(conv.groups, most_groups) {
                 let [image, out] = [&image, &out].map(|it| it.narrowed(0, start, batch).narrowed(1, first, groups));
                 let bias = bias.as_ref().map(|bias| bias.narrowed(0, first, groups));
-                self.convolve_part(conv, [&image, &filters.narrowed(0, first, groups), &out], bias.as_ref(), is_backward)?;
+                self.convolve_part(
+                    conv,
+                    [&image, &filters.narrowed(0, first, groups), &out],
+                    bias.as_ref(),
+                    is_backward,
+                )?;
             }
         }
         Ok(())
@@ -200,8 +216,11 @@ impl Queue<'_> {
         };
         let mut call = Call::over(grid)?;
         call.fixed_array(image).array(filters).fixed_array(out).array(bias).size(pixels, 1);
- conv.describe(&mut call, image, out);
-        call.constant(is_backward).constant(conv.activation.map(Activation::name)).constants([rows, columns]).constant(work);
+        conv.describe(&mut call, image, out);
+        call.constant(is_backward)
+            .constant(conv.activation.map(Activation::name))
+            .constants([rows, columns])
+            .constant(work);
         if conv.is_depthwise() {
             call.constant(groups);
             return self.run(&CONVOLVE_DEPTHWISE, call, 4);
@@ -244,7 +263,8 @@ impl Queue<'_> {
         let sums = partial.unmerged(1, groups).unmerged(2, outputs).unmerged(3, taps);
         for (index, &(start, batch)) in batches.iter().enumerate() {
             for (first, groups) in chunks(groups, most_groups) {
-                let [image, gradient] = [&image, &gradient].map(|it| it.narrowed(0, start, batch).narrowed(1, first, groups));
+                let [image, gradient] =
+                    [&image, &gradient].map(|it| it.narrowed(0, start, batch).narrowed(1, first, groups));
                 let sums = sums.narrowed(0, index as u64 * parts, parts).narrowed(1, first, groups);
                 let mut call = Call::over([tiles, if conv.is_depthwise() { 1 } else { groups }, parts])?;
                 call.fixed_array(&image).fixed_array(&gradient).array(&sums).size(batch * each_image, 1);

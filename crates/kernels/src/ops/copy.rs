@@ -24,7 +24,8 @@ impl Queue<'_> {
         let rank = merge_axes(&mut views, order.len(), LONGEST_AXIS);
         // A tile is wide along the axis that is written contiguously, and high along the one that is read so.
         let read = given(&views[0]).strides.iter().position(|&stride| stride == 1).filter(|axis| axis + 1 < rank);
-        let views = views.map(|view| Some(read.map_or(view.clone()?, |axis| given(&view).with_axis_moved(axis, rank - 2))));
+        let views =
+            views.map(|view| Some(read.map_or(view.clone()?, |axis| given(&view).with_axis_moved(axis, rank - 2))));
         let longest = [LONGEST_GRID_AXIS, LONGEST_GRID_AXIS, LONGEST_AXIS, LONGEST_AXIS];
         in_batches(views.each_ref().map(Option::as_ref), rank, &longest, &mut |[source, out]| {
             let (source, out) = (given(source), given(out));
@@ -32,7 +33,10 @@ impl Queue<'_> {
             let columns = side(n, 4, if read.is_some() { 64 * 64 / side(m, 4, 64) } else { 4096 });
             let rows = side(m, 1, 4096 / columns);
             let mut call = Call::over([m.div_ceil(rows) * n.div_ceil(columns), inner, outer])?;
-            call.array(source).array(out).size(m, source.grain_along(2)).size(n, out.grain().max(source.grain_along(3)));
+            call.array(source)
+                .array(out)
+                .size(m, source.grain_along(2))
+                .size(n, out.grain().max(source.grain_along(3)));
             call.constants([rows, columns]);
             self.run(&COPY, call, 4)
         })

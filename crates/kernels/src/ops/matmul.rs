@@ -121,11 +121,14 @@ impl Queue<'_> {
             self.matmul(product, &result)?;
             return self.copy(&result, out);
         }
-        if self.machine()? != Machine::Cpu && product.uses_tensor_cores() && (m * n).saturating_mul(k) >= WORTH_PACKING {
+        if self.machine()? != Machine::Cpu && product.uses_tensor_cores() && (m * n).saturating_mul(k) >= WORTH_PACKING
+        {
             (a, b) = (self.for_tensor_cores(&a)?, self.for_tensor_cores(&b.transposed())?.transposed());
         }
         let (views, rank) = stacked([a, b, out.clone()]);
-        in_batches(views.each_ref().map(Some), rank, &[LONGEST_GRID_AXIS; 2], &mut |views| self.multiply(product, views))
+        in_batches(views.each_ref().map(Some), rank, &[LONGEST_GRID_AXIS; 2], &mut |views| {
+            self.multiply(product, views)
+        })
     }
 
     /// `matrix` has K as its last axis. Tensor cores read 16-bit types either way round, and others only along K.
@@ -155,7 +158,13 @@ impl Queue<'_> {
         let tiles = |rows, columns| batches * m.div_ceil(rows) * n.div_ceil(columns);
         if machine == Machine::Cpu {
             let most = if tiles(128, 128) >= 2 * self.processors()? { 128 } else { 64 };
-            return Ok(Tiling { rows: side(m, 1, most), columns: side(n, 16, most), depth: side(k, 16, 64), band: 8, options });
+            return Ok(Tiling {
+                rows: side(m, 1, most),
+                columns: side(n, 16, most),
+                depth: side(k, 16, 64),
+                band: 8,
+                options,
+            });
         }
         if !product.uses_tensor_cores() {
             let most = if a.element == DType::FP32 && tiles(128, 128) >= self.processors()? { 128 } else { 64 };
@@ -178,7 +187,13 @@ impl Queue<'_> {
         };
         let config = problem.choose(Height { capacity: m, expected: m });
         options.split = config.split as u32;
-        Ok(Tiling { rows: config.rows, columns: config.columns, depth: 128 / a.element_bytes(), band: config.band(), options })
+        Ok(Tiling {
+            rows: config.rows,
+            columns: config.columns,
+            depth: 128 / a.element_bytes(),
+            band: config.band(),
+            options,
+        })
     }
 }
 

@@ -75,7 +75,10 @@ impl Queue<'_> {
         norm.expect_like_input("the input's gradient", out.input)?;
         norm.expect_row("the weight's gradient", out.weight)?;
         norm.expect_row("the bias's gradient", out.bias)?;
-        [Some(out.input), out.weight, out.bias].into_iter().flatten().try_for_each(|it| it.expect_writable("a gradient"))?;
+        [Some(out.input), out.weight, out.bias]
+            .into_iter()
+            .flatten()
+            .try_for_each(|it| it.expect_writable("a gradient"))?;
 
         let work = working_type(norm.input);
         let statistics = self.temporary(work, &[2, norm.input.shape[0], 1])?;
@@ -95,7 +98,8 @@ impl Queue<'_> {
         let (rows, columns) = if self.machine()? == Machine::Cpu { (1, side(n, 16, 1024)) } else { (16, 128) };
         let across = n.div_ceil(columns);
         // Parts fill the machine, and keep each sum short.
-        let parts = (4 * self.processors()?).div_ceil(across.max(1)).min(m / 128).max(m.div_ceil(4096 * rows)).clamp(1, 4096);
+        let parts =
+            (4 * self.processors()?).div_ceil(across.max(1)).min(m / 128).max(m.div_ceil(4096 * rows)).clamp(1, 4096);
         let partial = if parts > 1 { self.temporary(work, &[parts, n])? } else { sums.with_unit_axis(0) };
         let mut call = Call::over([across, parts, 1])?;
         call.array(values);

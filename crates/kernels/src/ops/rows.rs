@@ -31,7 +31,11 @@ impl Queue<'_> {
             more(&mut call);
             call.size(m, x.grain_along(1)).size(n, x.grain_along(2));
             // A constant end removes the loops over further columns.
-            if n <= columns { call.constant(0) } else { call.size(n, 1) };
+            if n <= columns {
+                call.constant(0)
+            } else {
+                call.size(n, 1)
+            };
             call.constants([rows, columns]).constant(work);
             self.run(program, call, side(rows * columns * kept / 1024, 4, 16))
         };

@@ -53,10 +53,15 @@ fn read<const REQUIRED: usize, const OPTIONAL: usize>(
     let (mut reader, mut arrays) = (Reader { first: None, takes_numpy: true }, arrays.iter());
     let required = names.0.iter().zip(&mut arrays).map(|(name, array)| reader.tensor(name, array));
     let required = required.collect::<PyResult<Vec<_>>>()?;
-    let optional = names.1.iter().zip(arrays).map(|(name, it)| reader.optional(name, Some(it).filter(|it| !it.is_none())));
+    let optional =
+        names.1.iter().zip(arrays).map(|(name, it)| reader.optional(name, Some(it).filter(|it| !it.is_none())));
     let optional = optional.collect::<PyResult<Vec<_>>>()?;
     let too_few = |()| pyo3::exceptions::PyTypeError::new_err("too few arrays");
-    Ok((reader, required.try_into().map_err(drop).map_err(too_few)?, optional.try_into().map_err(drop).map_err(too_few)?))
+    Ok((
+        reader,
+        required.try_into().map_err(drop).map_err(too_few)?,
+        optional.try_into().map_err(drop).map_err(too_few)?,
+    ))
 }
 
 impl Operators {
@@ -92,7 +97,11 @@ fn listing(Recorded { name, variant, .. }: &Recorded) -> Listing {
 /// Whether it is causal, the scale, the share that is dropped, and whether TF32 is allowed.
 type AttentionSettings = (bool, Option<f64>, f64, bool);
 
-fn attention<'a>(inputs: [&'a Tensor; 3], [mask, seeds]: [Option<&'a Tensor>; 2], settings: AttentionSettings) -> Attention<'a> {
+fn attention<'a>(
+    inputs: [&'a Tensor; 3],
+    [mask, seeds]: [Option<&'a Tensor>; 2],
+    settings: AttentionSettings,
+) -> Attention<'a> {
     let mut attention = Attention::new(inputs[0], inputs[1], inputs[2]);
     (attention.is_causal, attention.scale, _, attention.allow_tf32) = settings;
     (attention.mask, attention.dropout) = (mask, seeds.map(|seeds| (settings.2, seeds)));
@@ -104,7 +113,8 @@ type ConvolutionSettings = ([[u64; 4]; 2], u64, bool);
 
 fn convolution<'a>(input: &'a Tensor, weight: &'a Tensor, settings: ConvolutionSettings) -> Convolution<'a> {
     let mut conv = Convolution::new(input, weight);
-    conv.windows = settings.0.map(|[stride, before, after, dilation]| Window { stride, padding: [before, after], dilation });
+    conv.windows =
+        settings.0.map(|[stride, before, after, dilation]| Window { stride, padding: [before, after], dilation });
     (_, conv.groups, conv.allow_tf32) = settings;
     conv
 }
@@ -142,7 +152,8 @@ impl Operators {
     }
 
     fn cdist_backward(&self, py: Python<'_>, arrays: Vec<Object>, p: f64, eps: f64) -> PyResult<()> {
-        let (reader, [x, y, result, gradient], [dx, dy]) = read((["x", "y", "result", "gradient"], ["dx", "dy"]), &arrays)?;
+        let (reader, [x, y, result, gradient], [dx, dy]) =
+            read((["x", "y", "result", "gradient"], ["dx", "dy"]), &arrays)?;
         let outputs = [dx.as_ref(), dy.as_ref()];
         self.run(py, reader, |queue| queue.cdist_backward(&distance(&x, &y, p, eps), [&result, &gradient], outputs))
     }
@@ -173,7 +184,13 @@ impl Operators {
         })
     }
 
-    fn conv2d(&self, py: Python<'_>, arrays: Vec<Object>, settings: ConvolutionSettings, activation: Option<&str>) -> PyResult<()> {
+    fn conv2d(
+        &self,
+        py: Python<'_>,
+        arrays: Vec<Object>,
+        settings: ConvolutionSettings,
+        activation: Option<&str>,
+    ) -> PyResult<()> {
         let (reader, [input, weight, out], [bias]) = read((["input", "weight", "out"], ["bias"]), &arrays)?;
         self.run(py, reader, |queue| {
             let mut conv = convolution(&input, &weight, settings);
@@ -183,7 +200,8 @@ impl Operators {
     }
 
     fn conv2d_backward(&self, py: Python<'_>, arrays: Vec<Object>, settings: ConvolutionSettings) -> PyResult<()> {
-        let (reader, [input, weight, gradient], out) = read((["input", "weight", "gradient"], ["dinput", "dweight"]), &arrays)?;
+        let (reader, [input, weight, gradient], out) =
+            read((["input", "weight", "gradient"], ["dinput", "dweight"]), &arrays)?;
         let (conv, out) = (convolution(&input, &weight, settings), out.each_ref().map(Option::as_ref));
         self.run(py, reader, |queue| queue.conv2d_backward(&conv, &gradient, out))
     }
