@@ -20,6 +20,16 @@ pub enum Coord {
     Lane(usize),
 }
 
+impl Coord {
+    /// The axis of the nest with which it moves.
+    pub fn nest_axis(self) -> Option<usize> {
+        match self {
+            Self::Zero | Self::One => None,
+            Self::Counter(axis) | Self::Vector(axis) | Self::Lane(axis) => Some(axis),
+        }
+    }
+}
+
 /// The position, or the first of a vector, in C.
 impl fmt::Display for Coord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -46,6 +56,16 @@ impl Index {
         Self(self.0.iter().map(|&coord| if matches!(coord, Coord::Vector(_)) { position } else { coord }).collect())
     }
 
+    /// The element at which the nest starts, or its neighbour along an axis of the nest.
+    pub fn next_to_origin(&self, along: Option<usize>) -> Self {
+        let place = |&coord: &Coord| match coord.nest_axis() {
+            None => coord,
+            axis if axis == along => Coord::One,
+            _ => Coord::Zero,
+        };
+        Self(self.0.iter().map(place).collect())
+    }
+
     /// Zeroes the positions on all other axes.
     pub fn only(&self, axes: Axes) -> Self {
         Self(
@@ -70,7 +90,7 @@ impl Index {
     }
 
     pub fn depends_on(&self, axis: usize) -> bool {
-        [Coord::Counter(axis), Coord::Vector(axis), Coord::Lane(axis)].iter().any(|coord| self.0.contains(coord))
+        self.0.iter().any(|coord| coord.nest_axis() == Some(axis))
     }
 
     /// Where in its operands a fusible instruction finds what it needs for this element of its result.

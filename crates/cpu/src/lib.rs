@@ -7,6 +7,7 @@ mod arena;
 mod c;
 mod emit;
 mod index;
+mod openmp;
 mod options;
 mod plan;
 mod pool;

@@ -8,6 +8,7 @@
 //! earlier one cannot deadlock.
 
 use std::cell::RefCell;
+use std::num::NonZero;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 use smalti_ir::launch::Launch;
 
+use crate::openmp::OpenMp;
 use crate::{Compiled, Entry};
 
 /// A launch with less [`Compiled::work`] than this is over before another core could help.
@@ -38,8 +40,8 @@ pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) -> Res
     let grid = launch.grid();
     let programs = grid.iter().fold(1u64, |product, &size| product.saturating_mul(size.into()));
     let is_worth_sharing = programs > 1 && programs.saturating_mul(compiled.work) >= WORTH_SHARING;
-    let pool = is_worth_sharing.then(Pool::get);
-    let threads = pool.map_or(1, |pool| pool.threads as u64);
+    let team = if is_worth_sharing { Team::get() } else { Team::Caller };
+    let threads = team.threads() as u64;
     let shares = if compiled.may_wait { 1 } else { threads };
     let edge = |share: u64| (u128::from(programs) * u128::from(share) / u128::from(shares)) as u64;
     let job = Job {
@@ -47,14 +49,15 @@ pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) -> Res
         arguments: (0..compiled.arguments).map(|index| launch.argument(index)).collect(),
         grid,
         arena_bytes: compiled.arena_bytes,
-        least_claim: if pool.is_some() { WORTH_A_CLAIM.div_ceil(compiled.work.max(1)) } else { programs },
-        claimants: threads / shares,
+        least_claim: if threads > 1 { WORTH_A_CLAIM.div_ceil(compiled.work.max(1)) } else { programs },
+        threads,
         shares: (0..shares).map(|share| Share { next: AtomicU64::new(edge(share)), end: edge(share + 1) }).collect(),
         failure: Default::default(),
     };
-    match pool {
-        Some(pool) => pool.run(&job),
-        None => job.finish(0),
+    match team {
+        Team::Own(pool, _) if threads > 1 => pool.run(&job),
+        Team::Borrowed(runtime) if threads > 1 => runtime.run(&|thread| job.finish(thread)),
+        _ => job.finish(0),
     }
     let [assertion, x, y, z] = job.failure.map(AtomicU32::into_inner);
     let Some(number) = assertion.checked_sub(1) else { return Ok(()) };
@@ -63,15 +66,46 @@ pub unsafe fn run(entry: Entry, compiled: &Compiled, launch: &dyn Launch) -> Res
     Err(error)
 }
 
-/// How many threads a large launch uses: `SMALTI_NUM_THREADS` if that is a positive number, and otherwise as many as
-/// the process's affinity mask and CPU quota allow. It is fixed by the first large launch of each process.
+/// How many threads a large launch uses: `SMALTI_NUM_THREADS` if that is a positive number, or else as many as the
+/// process's OpenMP runtime does if it has one, or else as many as its affinity mask and CPU quota allow.
 pub fn threads() -> usize {
     // SAFETY: a published pool is never freed.
-    if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() } {
-        return pool.threads;
+    let own = || unsafe { POOL.load(Acquire).as_ref() }.map_or_else(pool_size, |pool| pool.threads);
+    OpenMp::get().map_or_else(own, OpenMp::threads)
+}
+
+pub fn chosen_threads() -> Option<NonZero<usize>> {
+    std::env::var("SMALTI_NUM_THREADS").ok()?.trim().parse().ok()
+}
+
+fn pool_size() -> usize {
+    chosen_threads().or_else(|| thread::available_parallelism().ok()).map_or(1, NonZero::get).min(MAX_THREADS)
+}
+
+/// The threads that run a launch.
+enum Team {
+    Caller,
+    /// With a limit on how many of its threads take part.
+    Own(&'static Pool, usize),
+    Borrowed(&'static OpenMp),
+}
+
+impl Team {
+    fn get() -> Self {
+        match OpenMp::get() {
+            Some(runtime) if runtime.has_stalled_lately() => Self::Own(Pool::get(), runtime.threads()),
+            Some(runtime) => Self::Borrowed(runtime),
+            None => Self::Own(Pool::get(), MAX_THREADS),
+        }
     }
-    let asked = std::env::var("SMALTI_NUM_THREADS").ok().and_then(|text| text.trim().parse().ok());
-    asked.or_else(|| thread::available_parallelism().ok()).map_or(1, std::num::NonZero::get).min(MAX_THREADS)
+
+    fn threads(&self) -> usize {
+        match self {
+            Self::Caller => 1,
+            Self::Own(pool, limit) => pool.threads.min(*limit),
+            Self::Borrowed(runtime) => runtime.threads(),
+        }
+    }
 }
 
 /// Only [`run`] makes one, so its caller's promises hold for it.
@@ -81,9 +115,8 @@ struct Job {
     grid: [u32; 3],
     arena_bytes: usize,
     least_claim: u64,
-    /// The threads that start on each share.
-    claimants: u64,
-    shares: SmallVec<[Share; 1]>,
+    threads: u64,
+    shares: SmallVec<[Share; 16]>,
     failure: [AtomicU32; 4],
 }
 
@@ -104,9 +137,10 @@ thread_local! {
 impl Job {
     /// Claims and runs some programs, unless none is left. Claims shrink toward the end, so that threads end together.
     fn advance(&self, share: &Share) -> bool {
+        let claimants = self.threads / self.shares.len() as u64;
         let end_of = |first: u64| {
             let left = share.end - first;
-            first + (left / (4 * self.claimants)).max(self.least_claim).min(left)
+            first + (left / (4 * claimants)).max(self.least_claim).min(left)
         };
         let claim = share.next.fetch_update(Relaxed, Relaxed, |first| (first < share.end).then(|| end_of(first)));
         let Ok(first) = claim else { return false };
@@ -157,7 +191,7 @@ impl Pool {
             }
             forget_pool_on_fork();
             // No lock guards this, since a fork could catch it held. The loser of a race leaks a few words.
-            let pool: &'static Self = Box::leak(Box::new(Self { threads: threads(), ..Self::default() }));
+            let pool: &'static Self = Box::leak(Box::new(Self { threads: pool_size(), ..Self::default() }));
             if POOL.compare_exchange(ptr::null_mut(), ptr::from_ref(pool).cast_mut(), SeqCst, SeqCst).is_ok() {
                 for index in 1..pool.threads {
                     // Launches stay right with fewer workers, so a refusal by the system only ends the hiring.
@@ -198,7 +232,7 @@ impl Pool {
             self.busy.fetch_add(1, SeqCst);
             // SAFETY: `share` withdraws the job and then waits for `busy` to be zero, so a job that is seen after the
             // increment lives until the decrement.
-            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() }.filter(|job| (thread as u64) < job.threads) {
                 job.finish(thread);
             }
             if self.busy.fetch_sub(1, SeqCst) == 1 {

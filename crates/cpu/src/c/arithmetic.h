@@ -22,8 +22,16 @@ INLINE $T fmin_$T($T a, $T b) {
   __asm__("vrange$p $=4, %2, %1, %0" : "=v"(r) : "v"(quiet_$T(a)), "v"(quiet_$T(b)));
   return r;
 }
-//@ fmin
+// Without a NaN, the two orders differ only in the sign of a zero.
+//@ fmin avx
 INLINE $T fmin_$T($T a, $T b) {
+  if (has_nan_$T(a, b)) return fmin_any_$T(a, b);
+  return as_$T(bits_$T(min_$T(a, b)) | bits_$T(min_$T(b, a)));
+}
+//@ fmin
+INLINE $T fmin_$T($T a, $T b) { return fmin_any_$T(a, b); }
+//@ fmin_any
+INLINE $T fmin_any_$T($T a, $T b) {
   b = select_$T(holds_u32$x(b != b), a, b);
   return as_$T(bits_$T(min_$T(a, b)) | bits_$T(select_$T(holds_u32$x(a == b), a, ($T){0})));
 }
@@ -34,20 +42,41 @@ INLINE $T fmax_$T($T a, $T b) {
   __asm__("vrange$p $=5, %2, %1, %0" : "=v"(r) : "v"(quiet_$T(a)), "v"(quiet_$T(b)));
   return r;
 }
-//@ fmax
+//@ fmax avx
 INLINE $T fmax_$T($T a, $T b) {
+  if (has_nan_$T(a, b)) return fmax_any_$T(a, b);
+  return as_$T(bits_$T(max_$T(a, b)) & bits_$T(max_$T(b, a)));
+}
+//@ fmax
+INLINE $T fmax_$T($T a, $T b) { return fmax_any_$T(a, b); }
+//@ fmax_any
+INLINE $T fmax_any_$T($T a, $T b) {
   b = select_$T(holds_u32$x(b != b), a, b);
   return as_$T(bits_$T(max_$T(a, b)) & bits_$T(select_$T(holds_u32$x(a == b), a, as_$T(~($U){0}))));
+}
+
+//@ unordered
+INLINE $U unordered_$T($T a, $T b) { $U m; __asm__("vcmpunord$p %2, %1, %0" : "=x"(m) : "x"(a), "x"(b)); return m; }
+
+//@ has_nan
+INLINE int has_nan_$T($T a, $T b) {
+  int none;
+  __asm__("vtest$p %1, %1" : "=@ccz"(none) : "x"(unordered_$T(a, b)));
+  return !LIKELY(none);
 }
 
 //@ quiet
 INLINE $T quiet_$T($T x) { $T r; __asm__("vsub$p %2, %1, %0" : "=v"(r) : "v"(x), "v"(($T){0})); return r; }
 
+//@ fmin_nan avx2
+INLINE $T fmin_nan_$T($T a, $T b) { return as_$T(bits_$T(min_$T(a, b)) | bits_$T(min_$T(b, a))); }
 //@ fmin_nan
 INLINE $T fmin_nan_$T($T a, $T b) {
   return select_$T(holds_u32$x(a != a) | holds_u32$x(b != b), a + b, fmin_$T(a, b));
 }
 
+//@ fmax_nan avx2
+INLINE $T fmax_nan_$T($T a, $T b) { return as_$T(bits_$T(max_$T(a, b)) & bits_$T(max_$T(b, a)) | unordered_$T(a, b)); }
 //@ fmax_nan
 INLINE $T fmax_nan_$T($T a, $T b) {
   return select_$T(holds_u32$x(a != a) | holds_u32$x(b != b), a + b, fmax_$T(a, b));
@@ -58,6 +87,13 @@ INLINE $T abs_$T($T x) { return as_$T(bits_$T(x) & (splat_$U(-1) >> 1)); }
 //@ abs
 INLINE $T abs_$T($T x) { $T sign = x >> ($B - 1); return (x ^ sign) - sign; }
 
+// With its builtin, gcc may overwrite any operand and take another from memory, which matters with only 16 registers.
+//@ fma avx2 f32 x8
+#ifdef __clang__
+INLINE $T fma_$T($T a, $T b, $T c) { __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c; }
+#else
+INLINE $T fma_$T($T a, $T b, $T c) { return __builtin_ia32_vfmaddps256(a, b, c); }
+#endif
 //@ fma avx
 INLINE $T fma_$T($T a, $T b, $T c) { __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c; }
 //@ fma scalar
@@ -70,6 +106,24 @@ INLINE $T fma_$T($T a, $T b, $T c) { for (int l = 0; l < $N; l++) c[l] = fma_$E(
 INLINE $T mad_$T($T a, $T b, $T c) { return fma_$T(a, b, c); }
 //@ mad
 INLINE $T mad_$T($T a, $T b, $T c) { return a * b + c; }
+
+// `c` plus the products of the signed 16-bit halves of `a` and `b`.
+//@ mad_pairs avx
+INLINE $T mad_pairs_$T($T a, $T b, $T c) {
+  $T products;
+  __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(c), "=&v"(products) : "v"(a), "v"(b));
+  return c;
+}
+//@ mad_pairs
+INLINE $T mad_pairs_$T($T a, $T b, $T c) {
+  return c + ($T)((($I)(a << 16) >> 16) * (($I)(b << 16) >> 16) + (($I)a >> 16) * (($I)b >> 16));
+}
+
+// Of all lanes.
+//@ sum scalar
+INLINE $T sum_$T($T x) { return x; }
+//@ sum
+INLINE $E sum_$T($T x) { union { $T whole; $H half[2]; } parts = {x}; return sum_$H(parts.half[0] + parts.half[1]); }
 
 //@ sqrt avx
 INLINE $T sqrt_$T($T x) { $T r; __asm__("vsqrt$p %1, %0" : "=v"(r) : "v"(x)); return r; }

@@ -9,10 +9,8 @@ INLINE $U to_bf16_$T($T x) {
   return select_$U(holds_$U(x != x), splat_$U(0x7fff), (b + 0x7fff + (b >> 16 & 1)) >> 16);
 }
 
-//@ from_half avx x16
-INLINE $T from_half_$T($U h) { $T r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(pack_u16$x(h))); return r; }
-//@ from_half avx x8
-INLINE $T from_half_$T($U h) { $T r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(pack_u16$x(h))); return r; }
+//@ from_half wide
+INLINE $T from_half_$T($U h) { return from_halves_$T(pack_u16$x(h)); }
 //@ from_half
 INLINE $T from_half_$T($U h) {
   $I size = ($I)(h & 0x7fff);
@@ -20,9 +18,10 @@ INLINE $T from_half_$T($U h) {
   return as_$T(select_$U(holds_$U(size < 0x400), bits_$T(convert_$T(size) * 0x1p-24f), normal) | (h & 0x8000) << 16);
 }
 
-//@ to_half avx x16
-INLINE $U to_half_$T($T x) { return convert_half_$T(x); }
-//@ to_half avx x8
+//@ from_halves
+INLINE $T from_halves_$T(u16$x h) { $T r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(h)); return r; }
+
+//@ to_half wide
 INLINE $U to_half_$T($T x) { return convert_half_$T(x); }
 //@ to_half
 INLINE $U to_half_$T($T x) { return to_format_$T(x, 16, 10, 15, 0x7c00); }
@@ -52,6 +51,29 @@ INLINE $T from_e4m3_$T($U b) {
 
 //@ to_e4m3
 INLINE $U to_e4m3_$T($T x) { return to_format_$T(x, 8, 3, 7, 0x7e); }
+
+// Loads that widen. They stay in 16-bit lanes up to the conversion, which saves packing.
+//@ load_bf16
+INLINE $T load_bf16_$T(const void *p) { return from_bf16_$T(load_u16$x(p)); }
+
+//@ load_half wide
+INLINE $T load_half_$T(const void *p) { u16$x h; __builtin_memcpy(&h, p, sizeof h); return from_halves_$T(h); }
+//@ load_half
+INLINE $T load_half_$T(const void *p) { return from_half_$T(load_u16$x(p)); }
+
+//@ load_e5m2 wide
+INLINE $T load_e5m2_$T(const void *p) { return from_halves_$T(load_signed_u16$x(p) << 8); }
+//@ load_e5m2
+INLINE $T load_e5m2_$T(const void *p) { return from_e5m2_$T(load_u8$x(p)); }
+
+// The top bit of the F16's exponent starts as a copy of the sign. The sum has it too, flipped if the number is NaN.
+//@ load_e4m3 wide
+INLINE $T load_e4m3_$T(const void *p) {
+  u16$x h = load_signed_u16$x(p) << 7;
+  return from_halves_$T(h ^ ((h + 0x80) & 0x4000)) * 256.0f;
+}
+//@ load_e4m3
+INLINE $T load_e4m3_$T(const void *p) { return from_e4m3_$T(load_u8$x(p)); }
 
 // Rounds to nearest even. A denormal result is rounded by adding a number whose last place is the format's least.
 //@ to_format

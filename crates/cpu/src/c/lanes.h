@@ -44,6 +44,25 @@ INLINE $T select_$T(u32$x m, $T a, $T b) {
   return ($T)((wide & ($I)a) | (~wide & ($I)b));
 }
 
+// AVX2's shuffles are quick only within a half, so the loads swap the square's quarters and each is turned in its place.
+//@ transpose avx2 x8
+static void transpose_$T(char *to, i64 to_stride, const char *from, i64 from_stride) {
+  _Pragma("GCC unroll 2") for (int side = 0; side < 2; side++, from += 16) {
+    $T rows[4], zipped[4];
+    _Pragma("GCC unroll 4") for (int r = 0; r < 4; r++)
+      __asm__("vinsertf128 $=1, %2, %t1, %0" : "=x"(rows[r])
+        : "x"(load_$H(from + r * from_stride)), "m"(*(const struct { char bytes[16]; } *)(from + (r + 4) * from_stride)));
+    _Pragma("GCC unroll 2") for (int r = 0; r < 4; r += 2) {
+      zipped[r] = SHUFFLE($U, rows[r], rows[r + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+      zipped[r + 1] = SHUFFLE($U, rows[r], rows[r + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    _Pragma("GCC unroll 2") for (int r = 0; r < 2; r++, to += 2 * to_stride) {
+      store_$T(to, SHUFFLE($U, zipped[r], zipped[r + 2], 0, 1, 8, 9, 4, 5, 12, 13));
+      store_$T(to + to_stride, SHUFFLE($U, zipped[r], zipped[r + 2], 2, 3, 10, 11, 6, 7, 14, 15));
+    }
+  }
+}
+
 // Transposes a square of as many rows as a vector has lanes. Zipping its two halves rotates the bits of each element's
 // row and column number by one, so doing that once for each bit of a lane number swaps the two.
 //@ transpose

@@ -9,6 +9,8 @@
 //! | `float`, `narrow` | floats; elements of under 32 bits |
 //! | `scalar`, `x8`, ... | that many lanes |
 //! | `avx`, `avx512` | vectors held in one register of at least that instruction set |
+//! | `avx2` | `avx` vectors on a machine without AVX-512 |
+//! | `wide` | `avx` vectors of at least 8 lanes, which fill a register even at 16 bits a lane |
 //! | `fma` | anything, on a machine known to fuse multiplication and addition |
 //!
 //! [`expand`] lists the placeholders. Instructions are spelt in `asm`, on which gcc and clang agree, unlike builtins.
@@ -75,6 +77,8 @@ fn has(ty: Type, vectors: Vectors, tag: &str) -> bool {
         "scalar" => ty.lanes == 1,
         "fma" => vectors != Vectors::Portable,
         "avx" => in_register && vectors != Vectors::Portable,
+        "wide" => has(ty, vectors, "avx") && ty.lanes >= 8,
+        "avx2" => in_register && vectors == Vectors::Avx2,
         "avx512" => in_register && vectors == Vectors::Avx512,
         _ => match tag.strip_prefix('x') {
             Some(lanes) => lanes.parse() == Ok(ty.lanes),
@@ -94,6 +98,7 @@ fn expand(template: &str, ty: Type) -> String {
         text += &match placeholder {
             "T" => ty.to_string(),
             "E" => ty.with_lanes(1).to_string(),
+            "H" => ty.with_lanes(ty.lanes / 2).to_string(),
             "U" => ty.unsigned().to_string(),
             "I" => ty.signed().to_string(),
             // As held in a register.

@@ -11,6 +11,16 @@ INLINE $R load_$T(const void *p) { $T r; __builtin_memcpy(&r, p, sizeof r); retu
 //@ load
 INLINE $T load_$T(const void *p) { $T r; __builtin_memcpy(&r, p, sizeof r); return r; }
 
+// Bytes, sign-extended to the lanes.
+//@ load_signed avx
+INLINE $T load_signed_$T(const void *p) {
+  $T r;
+  __asm__("vpmovsxb$w %1, %0" : "=v"(r) : "m"(*(const struct { char bytes[$N]; } *)p));
+  return r;
+}
+//@ load_signed
+INLINE $T load_signed_$T(const void *p) { return ($T)(($I)(load_u8$x(p) << 24) >> 24); }
+
 //@ pack u16 avx512 x16
 INLINE $T pack_$T($R x) { $T r; __asm__("vpmovdw %1, %0" : "=v"(r) : "v"(x)); return r; }
 //@ pack u16 avx x8
@@ -119,9 +129,17 @@ INLINE $T gather_$T(const char *p, u32$x at) {
   return r;
 }
 
+// Keeps an address, and after it the one that is as far on as this is from the last.
+//@ follow
+INLINE void follow_$T(char *trail, $T address) {
+  store_$T(trail + sizeof address, 2 * address - load_$T(trail));
+  store_$T(trail, address);
+}
+
 // Brings rows toward the second-level cache.
 //@ prefetch
 INLINE void prefetch_$T(u64 start, u64 stride, i64 first, i64 end, i64 bytes) {
   for (i64 row = first; row < end; row++)
-    for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch((char *)(start + row * stride + at), 0, 2);
+    _Pragma("GCC unroll 4") for (i64 at = 0; at < bytes; at += 64)
+      __builtin_prefetch((char *)(start + row * stride + at), 0, 2);
 }

@@ -64,7 +64,7 @@ impl Lanes {
         Type::holding(if self.elem == Scalar::F64 { Scalar::F64 } else { Scalar::F32 }, self.lanes)
     }
 
-    fn format_name(self) -> Option<&'static str> {
+    pub fn format_name(self) -> Option<&'static str> {
         match self.elem {
             Scalar::F16 => Some("half"),
             Scalar::BF16 => Some("bf16"),

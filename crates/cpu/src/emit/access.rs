@@ -3,11 +3,12 @@
 //! A vector access takes one of three paths: whole, masked at the edge of a run, or a lane at a time. None touches an
 //! address whose mask is off.
 
-use smalti_ir::{AtomicOp, BinaryOp, Inst, InstData, MemoryOrder, Value};
+use smalti_ir::{AtomicOp, BinaryOp, Inst, InstData, MemoryOrder, Scalar, Value};
 
 use super::Emitter;
 use super::nest::Nest;
 use super::run::Run;
+use super::window::Access;
 use crate::c::{Lanes, Type};
 use crate::index::{self, Index};
 
@@ -24,6 +25,9 @@ impl Emitter<'_> {
                 format!("load_{stored}((char *){pointer})")
             };
             return self.code.define(held, &format!("{mask} ? {read} : {other}"));
+        }
+        if let Some(address) = self.address_in_window(&self.access(data, index)) {
+            return self.code.define(held, &format!("load_{stored}({address})"));
         }
         let gather = |this: &mut Self| this.build_vector(held, index, |this, lane| this.load(data, lane, false));
         let Some(run) = self.run(pointer, mask, index, elem) else { return gather(self) };
@@ -43,6 +47,18 @@ impl Emitter<'_> {
         result
     }
 
+    /// A vector of narrow floats as F32, or of I8 as I32, if it can be widened on its way from a window.
+    pub(super) fn load_widened(&mut self, value: Value, index: &Index) -> Option<String> {
+        let access = self.plain_load(value, index)?;
+        let (address, lanes) = (self.address_in_window(&access)?, self.nest.lanes);
+        let (format, wide) = match access.elem {
+            Scalar::I8 => ("signed", Scalar::I32),
+            elem => (Lanes { elem, lanes }.format_name()?, Scalar::F32),
+        };
+        let ty = Type::holding(wide, lanes);
+        Some(self.code.define(ty, &format!("load_{format}_{ty}({address})")))
+    }
+
     pub(super) fn store(&mut self, inst: Inst, volatile: bool) {
         let args = &self.func[inst].args;
         let (pointer, mask, value) = (args[0], args[1], args[2]);
@@ -51,6 +67,8 @@ impl Emitter<'_> {
         if volatile {
             nest.lanes = 1;
         }
+        let access = Access { pointer, mask, elem, index: nest.index() };
+        nest.store = Some(access.clone());
         self.each_element(nest, self.plan.guests(inst), |this, index| {
             let (lanes, element) = (this.lanes(index), this.element(value, index));
             let stored = Type::in_memory(elem, lanes);
@@ -64,6 +82,9 @@ impl Emitter<'_> {
             };
             if lanes == 1 {
                 return store_one(this, index, &element);
+            }
+            if let Some(address) = this.address_in_window(&access) {
+                return this.code.line(format_args!("store_{stored}({address}, {element});"));
             }
             let scatter = |this: &mut Self| {
                 let vector = this.code.define(this.held(value, lanes), &element);

@@ -44,6 +44,11 @@ impl Code {
         self.scopes.push(Scope { header: header.to_string(), ..Scope::default() });
     }
 
+    /// Changes what stands before the innermost open brace.
+    pub fn reopen(&mut self, header: String) {
+        self.top().header = header;
+    }
+
     pub fn close(&mut self) {
         let Scope { header, text, .. } = self.scopes.pop().expect("a scope is open");
         let (indent, space) = (self.indent(), if header.is_empty() { "" } else { " " });

@@ -112,7 +112,7 @@ impl Emitter<'_> {
                 }
                 Slot::Buffer(buffer) if self.buffers.get(&value) == Some(buffer) => {}
                 Slot::Buffer(buffer) => {
-                    let is_read_later = reads[position + 1..].iter().flatten().any(|read| read.offset == buffer.offset);
+                    let is_read_later = reads[position + 1..].iter().any(|reads| !Read::avoid(reads, buffer));
                     if is_read_later || !Read::allow_overwriting(&reads[position], buffer) {
                         let stage = self.allocate(value, index::last_long_axis(&self.func.ty(value).shape));
                         self.fill(&stage, value);
@@ -164,6 +164,10 @@ pub struct Read {
 }
 
 impl Read {
+    pub fn avoid(reads: &[Self], buffer: &Buffer) -> bool {
+        reads.iter().all(|read| read.offset != buffer.offset)
+    }
+
     /// Whether a tile that makes these reads can be computed straight into `buffer`.
     pub fn allow_overwriting(reads: &[Self], buffer: &Buffer) -> bool {
         reads.iter().all(|read| read.in_place || read.offset != buffer.offset)

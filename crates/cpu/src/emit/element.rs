@@ -1,6 +1,6 @@
 //! Computes one element of a tile, or one vector of elements, inside a nest.
 
-use smalti_ir::{BinaryOp, InstData, Op, Scalar, Value};
+use smalti_ir::{BinaryOp, CastOp, InstData, Op, Scalar, Value};
 
 use super::Emitter;
 use crate::arena::Buffer;
@@ -59,7 +59,7 @@ impl<'a> Emitter<'a> {
             }
             Op::Iota if lanes > 1 => format!("iota_{ty}() + (u32){}", index.0[0]),
             Op::Iota => index.0[0].to_string(),
-            _ => self.multiply_add(data, index).unwrap_or_else(|| {
+            _ => self.multiply_add(data, index).or_else(|| self.cast_of_load(data, index)).unwrap_or_else(|| {
                 let args: Vec<_> = data.args.iter().map(|&arg| self.element(arg, index)).collect();
                 c::elementwise(func, data, &args, lanes)
             }),
@@ -67,16 +67,30 @@ impl<'a> Emitter<'a> {
         self.code.define(ty, &value)
     }
 
+    fn cast_of_load(&mut self, cast: &InstData, index: &Index) -> Option<String> {
+        let Op::Cast(op) = cast.op else { return None };
+        let (result, lanes) = (cast.results[0], self.lanes(index));
+        match (op, self.func.ty(result).elem) {
+            (CastOp::Float, Scalar::F32) | (CastOp::SignExtend, Scalar::I32) => self.load_widened(cast.args[0], index),
+            (CastOp::SignedToFloat, Scalar::F32) => {
+                let (ty, wide) = (self.held(result, lanes), self.load_widened(cast.args[0], index)?);
+                Some(format!("convert_{ty}(({}){wide})", ty.signed()))
+            }
+            _ => None,
+        }
+    }
+
+    /// The multiplication that gives `value`, if it may be fused into its only user.
+    pub(super) fn fusible_product(&self, value: Value) -> Option<&'a InstData> {
+        let may_fuse = self.options.fuse_multiply_add && matches!(self.func.ty(value).elem, Scalar::F32 | Scalar::F64);
+        let product = self.fused_producer(value).filter(|data| data.op == Op::Binary(BinaryOp::FMul));
+        product.filter(|_| may_fuse && self.plan.is_used_once(value))
+    }
+
     /// A sum with a product that is computed for it alone, as one operation.
     fn multiply_add(&mut self, sum: &InstData, index: &Index) -> Option<String> {
         let Op::Binary(op @ (BinaryOp::FAdd | BinaryOp::FSub)) = sum.op else { return None };
-        if !self.options.fuse_multiply_add || !matches!(self.func.ty(sum.results[0]).elem, Scalar::F32 | Scalar::F64) {
-            return None;
-        }
-        let (side, product) = (0..2).find_map(|side| {
-            let product = self.fused_producer(sum.args[side]).filter(|data| data.op == Op::Binary(BinaryOp::FMul))?;
-            self.plan.is_used_once(sum.args[side]).then_some((side, product))
-        })?;
+        let (side, product) = (0..2).find_map(|side| Some((side, self.fusible_product(sum.args[side])?)))?;
         let [a, b, c] = [product.args[0], product.args[1], sum.args[1 - side]].map(|arg| self.element(arg, index));
         let [product_sign, addend_sign] =
             [1, 0].map(|negated| if op == BinaryOp::FSub && side == negated { "-" } else { "" });

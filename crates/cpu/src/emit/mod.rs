@@ -8,10 +8,12 @@ mod dot;
 mod element;
 mod gather;
 mod nest;
+mod operand;
 mod prefetch;
 mod product;
 mod reduce;
 mod run;
+mod window;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +22,7 @@ use smalti_ir::{Block, Error, Func, Inst, Op, Scalar, Value};
 
 use self::code::Code;
 use self::nest::Nest;
+use self::prefetch::Trail;
 use crate::arena::{Arena, Buffer};
 use crate::c::{self, Type};
 use crate::index::{self, Coord, Index};
@@ -46,6 +49,7 @@ pub fn kernel(func: &Func, plan: &Plan, options: &Options) -> Kernel {
         buffers: FxHashMap::default(),
         owned: Vec::new(),
         nest: Nest::default(),
+        trails: Vec::new(),
         work: 0,
         trips: 1,
         assertions: Vec::new(),
@@ -84,6 +88,7 @@ struct Emitter<'a> {
     owned: Vec<Value>,
     /// The nest being written. Nests hold no other nests.
     nest: Nest,
+    trails: Vec<Trail>,
     work: u64,
     /// An estimate of how often the current block runs in a program.
     trips: u64,
@@ -106,6 +111,7 @@ impl Emitter<'_> {
             let name = self.code.define(ty, &value);
             self.scalars.insert(param, name);
         }
+        self.find_trails();
         self.block(func.body, |_| {});
         self.code.close();
     }
@@ -121,6 +127,7 @@ impl Emitter<'_> {
     fn block(&mut self, block: Block, finish: impl FnOnce(&mut Self)) {
         let outer = self.owned.len();
         for &inst in &self.func[block].insts {
+            self.follow(inst);
             if !self.plan.is_fused(inst) {
                 self.release(outer, self.plan.site(inst));
                 self.inst(inst);

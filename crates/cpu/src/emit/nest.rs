@@ -4,11 +4,14 @@ use rustc_hash::FxHashSet;
 use smalti_ir::{Op, Shape, Value};
 
 use super::Emitter;
+use super::window::{Access, Window};
 use crate::arena::Buffer;
 use crate::index::{self, Coord, Index};
 
 /// A row's loop is unrolled if that makes no more lines than this.
 const UNROLLED_LINES: u64 = 48;
+/// A nest that computes more vectors than this hides the tests of its accesses, so it gets no copy without them.
+const MAX_COPIED_VECTORS: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Nest {
@@ -20,6 +23,15 @@ pub struct Nest {
     pub reversed: Option<usize>,
     /// While a row's loop is open, the depth of the scope around it.
     pub row_depth: Option<usize>,
+    /// The tiles that it computes, and its store if it has one.
+    pub roots: Vec<Value>,
+    pub store: Option<Access>,
+    /// Other tiles that it computes on the way and keeps.
+    pub guests: Vec<(Value, Buffer)>,
+    /// The accesses that need no tests in the copy of the nest that is being written.
+    pub windows: Vec<Window>,
+    /// Addresses, in C, to prefetch at each vector.
+    pub prefetched: Vec<String>,
 }
 
 impl Nest {
@@ -41,6 +53,10 @@ impl Nest {
         !self.row_length().is_multiple_of(self.lanes)
     }
 
+    pub fn outer_axes(&self) -> impl Iterator<Item = usize> {
+        (0..self.shape.len()).filter(|&axis| axis != self.axis && self.shape[axis] > 1)
+    }
+
     fn header(&self, axis: usize, step: u32) -> String {
         let size = self.shape[axis];
         if self.reversed == Some(axis) {
@@ -48,6 +64,13 @@ impl Nest {
         } else {
             format!("for (i64 i{axis} = 0; i{axis} < {size}; i{axis} += {step})")
         }
+    }
+
+    /// gcc unrolls a loop in part only after most of its passes, but one that it unrolls whole it also tidies up.
+    fn unrolled_header(&self, factor: u32) -> String {
+        let (Self { axis, lanes, .. }, length) = (self, self.row_length());
+        let groups = format!("for (i64 j = 0; j < {length}; j += {})", factor * lanes);
+        format!("{groups} UNROLLED for (i64 u = 0, i{axis} = j; u < {factor}; u++, i{axis} += {lanes})")
     }
 }
 
@@ -70,7 +93,8 @@ impl Emitter<'_> {
     /// With a register's worth of lanes of the widest type that is computed in vectors.
     pub(super) fn nest_along(&self, roots: &[Value], axis: usize) -> Nest {
         let shape = self.func.ty(roots[0]).shape.clone();
-        let mut nest = Nest { shape, axis, lanes: self.options.vectors.lanes(), ..Nest::default() };
+        let mut nest =
+            Nest { shape, axis, lanes: self.options.vectors.lanes(), roots: roots.to_vec(), ..Nest::default() };
         let is_wide = |(value, _): &(Value, Index)| self.func.ty(*value).elem.bits() == 64;
         if nest.row_length() == 1 {
             nest.lanes = 1;
@@ -116,49 +140,90 @@ impl Emitter<'_> {
         seen
     }
 
-    /// Writes a whole nest, which also computes and keeps `guests`.
-    pub(super) fn each_element(&mut self, nest: Nest, guests: &[Value], body: impl FnOnce(&mut Self, &Index)) {
-        self.each_row(nest, |this| this.along_row(guests, body));
+    /// The accesses of the loads among `vectors`, in a fixed order.
+    pub(super) fn loads_among(&self, vectors: FxHashSet<(Value, Index)>) -> Vec<Access> {
+        let mut vectors = Vec::from_iter(vectors);
+        vectors.sort_by_key(|(value, _)| *value);
+        let load = |(value, index): (Value, Index)| {
+            self.fused_producer(value)
+                .filter(|data| matches!(data.op, Op::Load(_)))
+                .map(|load| self.access(load, &index))
+        };
+        vectors.into_iter().filter_map(load).collect()
     }
 
-    /// Writes the outer loops of a nest around `row`.
-    pub(super) fn each_row(&mut self, nest: Nest, row: impl FnOnce(&mut Self)) {
-        let outer: Vec<_> = (0..nest.shape.len()).filter(|&axis| axis != nest.axis && nest.shape[axis] > 1).collect();
-        let (lines, rows) = (self.code.lines, outer.iter().map(|&axis| u64::from(nest.shape[axis])).product::<u64>());
-        outer.iter().for_each(|&axis| self.code.open(nest.header(axis, 1)));
-        self.nest = nest;
+    /// Writes a whole nest, which also computes and keeps `guests`.
+    pub(super) fn each_element(&mut self, nest: Nest, guests: &[Value], body: impl Fn(&mut Self, &Index)) {
+        self.each_row(nest, guests, |this| this.along_row(&body));
+    }
+
+    /// Writes the outer loops of a nest around `row`: once for tiles whose accesses are windows, and once for all others.
+    pub(super) fn each_row(&mut self, nest: Nest, guests: &[Value], row: impl Fn(&mut Self)) {
+        let guests = guests.iter().map(|&guest| (guest, self.allocate(guest, nest.axis))).collect();
+        self.nest = Nest { guests, ..nest };
+        let vectors = self.vectors_computed(&self.nest.roots, &self.nest);
+        let may_copy = self.nest.lanes > 1 && vectors.len() <= MAX_COPIED_VECTORS;
+        let accesses = Vec::from_iter(self.loads_among(vectors).into_iter().chain(self.nest.store.clone()));
+        if accesses.is_empty() {
+            self.nest.prefetched = self.rows_ahead();
+        }
+        let windows = Vec::from_iter(accesses.iter().filter(|_| may_copy).filter_map(|access| self.window(access)));
+        let lines = if windows.is_empty() {
+            self.outer_loops(&row).div_ceil(4)
+        } else {
+            let tests = Vec::from_iter(windows.iter().map(|window| window.holds.as_str()));
+            self.code.open(format_args!("if ({})", tests.join(" && ")));
+            self.nest.windows = windows;
+            let lines = self.outer_loops(&row);
+            self.nest.windows.clear();
+            self.code.close();
+            self.code.open("else");
+            self.outer_loops(&row);
+            self.code.close();
+            lines
+        };
+        self.code.forget();
+        let rows = self.nest.outer_axes().map(|axis| u64::from(self.nest.shape[axis])).product::<u64>();
+        self.add_work(rows * u64::from(self.nest.row_length().div_ceil(self.nest.lanes)) * lines);
+        std::mem::take(&mut self.nest.guests).into_iter().for_each(|(guest, buffer)| self.keep(guest, buffer));
+    }
+
+    /// Gives the number of lines written. Where accesses have tests, most are for a whole row or for rare paths.
+    fn outer_loops(&mut self, row: impl Fn(&mut Self)) -> u64 {
+        let (outer, lines) = (Vec::from_iter(self.nest.outer_axes()), self.code.lines);
+        outer.iter().for_each(|&axis| self.code.open(self.nest.header(axis, 1)));
         row(self);
         outer.iter().for_each(|_| self.code.close());
-        self.code.forget();
-        let vectors = u64::from(self.nest.row_length().div_ceil(self.nest.lanes));
-        // Most lines are for a row as a whole, or for paths seldom taken.
-        self.add_work(rows * vectors * (self.code.lines - lines).div_ceil(4));
+        self.code.lines - lines
     }
 
     /// Writes the innermost loop of the current nest.
-    pub(super) fn along_row(&mut self, guests: &[Value], body: impl FnOnce(&mut Self, &Index)) {
+    pub(super) fn along_row(&mut self, body: impl FnOnce(&mut Self, &Index)) {
         let (index, lines) = (self.nest.index(), self.code.lines);
         let loops = self.nest.row_length() > 1;
         if loops {
             self.nest.row_depth = Some(self.code.depth());
             self.code.open(self.nest.header(self.nest.axis, self.nest.lanes));
         }
-        let kept: Vec<_> = guests.iter().map(|&guest| (guest, self.allocate(guest, self.nest.axis))).collect();
-        for (guest, buffer) in &kept {
-            let element = self.element(*guest, &index);
-            self.write(buffer, &index, &element);
+        for (guest, buffer) in self.nest.guests.clone() {
+            let element = self.element(guest, &index);
+            self.write(&buffer, &index, &element);
+        }
+        for row in self.nest.prefetched.clone() {
+            self.code.line(format_args!("__builtin_prefetch({row}, 0, 2);"));
         }
         body(self, &index);
         if loops {
             let vectors = self.nest.row_length().div_ceil(self.nest.lanes);
-            let factor = (UNROLLED_LINES / (self.code.lines - lines).max(1)).min(vectors.into()).min(8);
-            if factor > 1 {
-                self.before_row(|this| this.code.line(format_args!("#pragma GCC unroll {}", 1 << factor.ilog2())));
+            let fits = |&factor: &u32| {
+                vectors.is_multiple_of(factor) && u64::from(factor) * (self.code.lines - lines) <= UNROLLED_LINES
+            };
+            if let Some(factor) = [8, 4, 2, 7, 5, 3].into_iter().find(fits).filter(|_| self.nest.reversed.is_none()) {
+                self.code.reopen(self.nest.unrolled_header(factor));
             }
             self.code.close();
             self.nest.row_depth = None;
         }
-        kept.into_iter().for_each(|(guest, buffer)| self.keep(guest, buffer));
     }
 
     /// Writes code that runs once, ahead of the row's loop.

@@ -6,15 +6,17 @@ use super::prefetch::Stream;
 use crate::Vectors;
 use crate::c::Type;
 
-/// `out = in + a @ b` on matrices in the arena. Strides are in bytes.
+/// `out = in + a @ b`. Strides are in bytes, and that of `b` is an argument.
 pub struct Product<'a> {
     pub vector: Type,
+    /// Whether the operands' lanes are pairs of 16-bit integers.
+    pub paired: bool,
     pub rows: u64,
     /// In a row of the result.
     pub vectors: u64,
+    /// In lanes.
     pub depth: u64,
-    pub a_strides: [u64; 2],
-    pub b_stride: u64,
+    pub left: Left,
     pub c_stride: u64,
     /// If not, `in` counts as zero.
     pub accumulates: bool,
@@ -22,66 +24,88 @@ pub struct Product<'a> {
     pub streams: &'a [Stream],
 }
 
+/// What `a` points to.
+#[derive(Clone, Copy)]
+pub enum Left {
+    /// The matrix, with these strides.
+    Strided([u64; 2]),
+    /// The address of each row.
+    Table,
+}
+
 impl Product<'_> {
     /// The parameters and the body.
     pub fn definition(&self, vectors: Vectors) -> String {
-        // A block's sums, one row of `b` and one element of `a` must fit in the registers: 32 or 16.
-        let (widest, sums) = if vectors == Vectors::Avx512 { (4, 24) } else { (2, 12) };
-        let with_rows =
-            |columns: Blocks| split(self.rows, (sums / columns.size).min(12)).map(move |rows| (rows, columns));
-        let parts: Vec<_> = split(self.vectors, widest).flat_map(with_rows).collect();
-        let count = parts.iter().map(|(rows, columns)| rows.count() * columns.count()).sum();
+        // A block's sums, its shorter side and one vector of the other must fit in the registers: 32 or 16.
+        let (width, sums) = if vectors == Vectors::Avx512 { (4, 24) } else { (2, 12) };
+        let widest = if self.paired || self.rows > 4 { width } else { (sums / self.rows).min(8) };
+        let widths = Vec::from_iter(split(self.vectors, widest));
+        // Each row from a table takes a general register.
+        let highest = (sums / widths[0].size).min(8);
+        let heights = Vec::from_iter(split(self.rows, highest));
+        let count = [&widths, &heights].map(|sides| sides.iter().map(Blocks::count).sum::<u64>()).iter().product();
 
         let streams: String = (0..self.streams.len()).map(|s| format!(", u64 next{s}, u64 stride{s}")).collect();
-        let mut text = format!("(char *out, const char *in, const char *a, const char *b{streams}) {{\n");
+        let mut text = format!("(char *out, const char *in, const char *a, const char *b, i64 b_stride{streams}) {{\n");
         if !self.streams.is_empty() {
             text += "  i64 block = 0;\n";
         }
-        for (rows, columns) in parts {
-            self.blocks(&mut text, rows, columns, count).expect("writing to a string cannot fail");
+        // Some rows of `a`, wherever they lie, stay in the first-level cache while all of `b` passes them.
+        for rows in heights {
+            text += &format!("  {} {{\n", rows.header("m"));
+            for &columns in &widths {
+                self.blocks(&mut text, rows.size, columns, count).expect("writing to a string cannot fail");
+            }
+            text += "  }\n";
         }
         text + "}\n"
     }
 
-    /// A panel of `b` stays in the first-level cache while all of `a` passes it.
-    fn blocks(&self, text: &mut String, rows: Blocks, columns: Blocks, count: u64) -> std::fmt::Result {
-        let Self { vector, depth, a_strides: [a_row, a_column], b_stride, c_stride, .. } = *self;
+    fn blocks(&self, text: &mut String, height: u64, columns: Blocks, count: u64) -> std::fmt::Result {
+        let Self { vector, depth, c_stride, .. } = *self;
         let (elem, bytes) = (vector.with_lanes(1), vector.elem_bytes() * u64::from(vector.lanes));
-        let cells = || (0..rows.size).flat_map(|m| (0..columns.size).map(move |n| (m, n)));
+        let mut cells = Vec::from_iter((0..height).flat_map(|m| (0..columns.size).map(move |n| (m, n))));
+        if columns.size > height {
+            cells.sort_by_key(|&(_, n)| n);
+        }
         let place = |m, n| format!("at + {}", m * c_stride + n * bytes);
-        writeln!(text, "  {} {} {{", columns.header("n"), rows.header("m"))?;
-        writeln!(text, "    i64 at = m * {c_stride} + n * {bytes};")?;
-        for (m, n) in cells() {
+        writeln!(text, "    {} {{", columns.header("n"))?;
+        writeln!(text, "      i64 at = m * {c_stride} + n * {bytes};")?;
+        for &(m, n) in &cells {
             let initial =
                 if self.accumulates { format!("load_{vector}(in + {})", place(m, n)) } else { "{0}".to_owned() };
-            writeln!(text, "    {vector} c{m}n{n} = {initial};")?;
+            writeln!(text, "      {vector} c{m}n{n} = {initial};")?;
         }
         for (s, Stream { rows, row_bytes, .. }) in self.streams.iter().enumerate() {
             let share = rows.div_ceil(count);
-            writeln!(
-                text,
-                "    prefetch_u8(next{s}, stride{s}, block * {share}, min_i64((block + 1) * {share}, {rows}), {row_bytes});"
-            )?;
+            let range = format!("block * {share}, min_i64((block + 1) * {share}, {rows})");
+            writeln!(text, "      prefetch_u8(next{s}, stride{s}, {range}, {row_bytes});")?;
         }
         if !self.streams.is_empty() {
-            writeln!(text, "    block++;")?;
+            writeln!(text, "      block++;")?;
         }
-        writeln!(text, "    const char *left = a + m * {a_row}, *right = b + n * {bytes};")?;
-        writeln!(text, "    for (i64 k = 0; k < {depth}; k++, left += {a_column}, right += {b_stride}) {{")?;
-        for n in 0..columns.size {
-            writeln!(text, "      {vector} b{n} = load_{vector}(right + {});", n * bytes)?;
-        }
-        for (m, n) in cells() {
-            if n == 0 {
-                writeln!(text, "      {vector} a{m} = splat_{vector}(load_{elem}(left + {}));", m * a_row)?;
+        let left = |m: u64| match self.left {
+            Left::Strided([row, column]) => format!("a + (m + {m}) * {row} + k * {column}"),
+            Left::Table => format!("(char *)load_u64(a + (m + {m}) * 8) + k * {}", elem.elem_bytes()),
+        };
+        let step = if self.paired { "mad_pairs" } else { "mad" };
+        writeln!(text, "      const char *right = b + n * {bytes};")?;
+        writeln!(text, "      #pragma GCC unroll 2")?;
+        writeln!(text, "      for (i64 k = 0; k < {depth}; k++, right += b_stride) {{")?;
+        for &(m, n) in &cells {
+            if m == 0 {
+                writeln!(text, "        {vector} b{n} = load_{vector}(right + {});", n * bytes)?;
             }
-            writeln!(text, "      c{m}n{n} = mad_{vector}(a{m}, b{n}, c{m}n{n});")?;
+            if n == 0 {
+                writeln!(text, "        {vector} a{m} = splat_{vector}(load_{elem}({}));", left(m))?;
+            }
+            writeln!(text, "        c{m}n{n} = {step}_{vector}(a{m}, b{n}, c{m}n{n});")?;
         }
-        writeln!(text, "    }}")?;
-        for (m, n) in cells() {
-            writeln!(text, "    store_{vector}(out + {}, c{m}n{n});", place(m, n))?;
+        writeln!(text, "      }}")?;
+        for &(m, n) in &cells {
+            writeln!(text, "      store_{vector}(out + {}, c{m}n{n});", place(m, n))?;
         }
-        writeln!(text, "  }}")
+        writeln!(text, "    }}")
     }
 }
 

@@ -1,7 +1,7 @@
-//! Reductions and scans. Their regions have no identity element, so the first operand starts each accumulator.
+//! Reductions and scans. Most regions have no known identity element, so the first operand starts each accumulator.
 
 use rustc_hash::FxHashMap;
-use smalti_ir::{Block, Inst, InstData, Op, Value};
+use smalti_ir::{BinaryOp, Block, Inst, InstData, Op, Value};
 
 use super::Emitter;
 use super::nest::Nest;
@@ -53,9 +53,9 @@ impl Emitter<'_> {
         let totals: Vec<_> = data.results.iter().map(|&result| self.allocate(result, axis)).collect();
         let types: Vec<_> = data.args.iter().map(|&arg| self.held(arg, lanes)).collect();
         let (first_vector, last_lane) = if reverse { (length - lanes, 0) } else { (0, lanes - 1) };
-        self.each_row(nest, |this| {
+        self.each_row(nest, &[], |this| {
             let carry: Vec<_> = types.iter().map(|ty| this.code.define(ty, "{0}")).collect();
-            this.along_row(&[], |this, index| {
+            this.along_row(|this, index| {
                 let mut total = this.operands(data, index);
                 for distance in (0..lanes.ilog2()).map(|step| 1 << step).take_while(|&distance| distance < length) {
                     let behind = if reverse { distance } else { lanes - distance };
@@ -122,20 +122,34 @@ impl Emitter<'_> {
         let totals: Vec<_> = kept.iter().map(|&result| self.allocate(result, index::last_long_axis(shape))).collect();
         let types: Vec<_> = data.args.iter().map(|&arg| self.held(arg, lanes)).collect();
         let ways = (length / lanes / 4).clamp(1, ACCUMULATORS);
-        self.each_row(nest, |this| {
-            let mut zeros = || types.iter().map(|ty| this.code.define(ty, "{0}")).collect::<Vec<_>>();
-            let sums: Vec<_> = (0..ways).map(|_| zeros()).collect();
-            this.along_row(guests, |this, index| {
-                let next = this.operands(data, index);
-                this.code.open(format_args!("if (LIKELY({} >= {}))", index.0[axis], ways * lanes));
-                let mut combined = this.combine(region, &sums[0], &next);
-                if this.nest.is_ragged() {
-                    combined = this.where_below(&format!("{length} - i{axis}"), &types, &combined, &sums[0]);
-                }
-                this.assign(&next, &combined);
-                this.code.close();
+        let identity = self.identity_of_sum(region).map(|identity| types[0].splat(&identity));
+        for &result in data.results.iter().filter(|_| shape.is_empty()) {
+            let name = self.code.declare(self.held(result, 1));
+            self.scalars.insert(result, name);
+        }
+        self.each_row(nest, guests, |this| {
+            let first = identity.as_deref().unwrap_or("{0}");
+            let mut accumulators = || types.iter().map(|ty| this.code.define(ty, first)).collect::<Vec<_>>();
+            let sums: Vec<_> = (0..ways).map(|_| accumulators()).collect();
+            this.along_row(|this, index| {
+                let inside = |this: &mut Self, combined: Vec<String>| match this.nest.is_ragged() {
+                    true => this.where_below(&format!("{length} - i{axis}"), &types, &combined, &sums[0]),
+                    false => combined,
+                };
+                let next = if identity.is_some() {
+                    let sum = this.add_operand(data, index, &sums[0]);
+                    inside(this, sum)
+                } else {
+                    let next = this.operands(data, index);
+                    this.code.open(format_args!("if (LIKELY({} >= {}))", index.0[axis], ways * lanes));
+                    let combined = this.combine(region, &sums[0], &next);
+                    let combined = inside(this, combined);
+                    this.assign(&next, &combined);
+                    this.code.close();
+                    next
+                };
                 // The accumulators take turns by rotating, so that the body is written once.
-                sums.iter().zip(sums[1..].iter().chain([&next])).for_each(|(to, from)| this.assign(to, from));
+                this.assign(&sums.concat(), &[sums[1..].concat(), next].concat());
             });
             let total = sums[1..].iter().fold(sums[0].clone(), |total, sum| this.combine(region, &total, sum));
             let total = this.across_lanes(region, &types, total, length.min(lanes));
@@ -144,12 +158,32 @@ impl Emitter<'_> {
                 if let Some(buffer) = totals.get(position) {
                     this.write(buffer, &this.nest.index().without(axis), &total);
                 } else {
-                    let name = this.code.define(types[position].with_lanes(1), &total);
-                    this.scalars.insert(data.results[position], name);
+                    this.code.line(format!("{} = {total};", this.scalars[&data.results[position]]));
                 }
             }
         });
         kept.iter().zip(totals).for_each(|(&result, total)| self.keep(result, total));
+    }
+
+    /// If the region only adds its two parameters, the number that changes no sum: for floats, -0.
+    fn identity_of_sum(&self, region: Block) -> Option<String> {
+        let (func, region) = (self.func, &self.func[region]);
+        let [total] = *region.yields.as_slice() else { return None };
+        let (sum, elem) = (func.producer(total)?, func.ty(total).elem);
+        let adds = matches!(sum.op, Op::Binary(BinaryOp::FAdd | BinaryOp::Add))
+            && region.params.iter().all(|param| sum.args.contains(param));
+        adds.then(|| c::literal(elem, if elem.is_float() { elem.from_f64(-0.0) } else { 0 }))
+    }
+
+    /// One step of a reduction that is a sum.
+    fn add_operand(&mut self, data: &InstData, index: &Index, so_far: &[String]) -> Vec<String> {
+        let Some(product) = self.fusible_product(data.args[0]) else {
+            let next = self.element(data.args[0], index);
+            return self.combine(data.regions[0], so_far, &[next]);
+        };
+        let ([a, b], ty) =
+            ([0, 1].map(|side| self.element(product.args[side], index)), self.held(data.args[0], self.nest.lanes));
+        vec![self.code.define(ty, &format!("mad_{ty}({a}, {b}, {})", so_far[0]))]
     }
 
     /// Combines the first `live` lanes into lane 0, by folding the upper half onto the lower.
@@ -184,8 +218,9 @@ impl Emitter<'_> {
         data.args.iter().map(copy).collect()
     }
 
-    fn assign(&mut self, to: &[String], from: &[String]) {
-        to.iter().zip(from).for_each(|(to, from)| self.code.line(format_args!("{to} = {from};")));
+    pub(super) fn assign(&mut self, to: &[String], from: &[String]) {
+        let assignments = Vec::from_iter(to.iter().zip(from).map(|(to, from)| format!("{to} = {from};")));
+        self.code.line(assignments.join(" "));
     }
 
     /// Applies a region to whole vectors. Its results are new variables.

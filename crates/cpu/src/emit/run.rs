@@ -6,9 +6,10 @@
 use smalti_ir::{BinaryOp, CastOp, CompareOp, Op, Scalar, Value};
 
 use super::Emitter;
+use super::window::Access;
 use crate::index::{Coord, Index};
 
-type Element = (Value, Index);
+pub type Element = (Value, Index);
 
 /// Larger steps are of no use, and this bound keeps their products with row lengths within 64 bits.
 const MAX_STEP: i64 = 1 << 20;
@@ -63,6 +64,20 @@ impl Emitter<'_> {
         let mut premises = Vec::new();
         self.step(pointer, index, &mut premises) == Some(elem.bytes().into())
             && !premises.iter().any(|premise| matches!(premise, Premise::IsOne(_)))
+    }
+
+    /// Whether [`Self::whole_row`] can tell.
+    pub(super) fn can_be_whole(&self, Access { pointer, mask, elem, index }: &Access) -> bool {
+        self.step(*pointer, index, &mut Vec::new()) == Some(elem.bytes().into())
+            && self.split_mask(*mask, index).irregular.is_empty()
+    }
+
+    /// A test of whether the current row is one run of which nothing is masked off, and its address.
+    pub(super) fn whole_row(&mut self, Access { pointer, mask, index, .. }: &Access) -> (String, String) {
+        let (mut mask, length) = (self.split_mask(*mask, index), self.nest.row_length().to_string());
+        self.step(*pointer, index, &mut mask.premises);
+        let Run { address, start, end, .. } = self.test_run(*pointer, mask, index, Coord::Zero, &length);
+        (format!("{}{end} == {length}", start.map(|start| format!("{start} == 0 && ")).unwrap_or_default()), address)
     }
 
     /// Writes the tests for an access, unless it cannot be contiguous.

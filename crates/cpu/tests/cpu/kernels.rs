@@ -7,7 +7,7 @@ use smalti_ir::launch::Guard;
 use smalti_ir::{AtomicOp, CastOp, CompareOp, Func, MemoryHints, MemoryOrder, MemoryScope, Op, Scalar, UnaryOp};
 
 use crate::build::Kernel;
-use crate::harness::{Argument, Memory, array, check, int};
+use crate::harness::{Argument, Built, Memory, array, check, int};
 
 fn noise(elem: Scalar, length: u32) -> Argument {
     let mut random = fastrand::Rng::with_seed(length.into());
@@ -106,6 +106,84 @@ fn matmuls() {
         let grid = [m.div_ceil(tile[0]), n.div_ceil(tile[1]), 1];
         check(&matmul(elem, sum, tile, case % 2 == 1), grid, &[arguments], if sum == F64 { 1e-13 } else { 1e-5 });
     }
+}
+
+/// Each launch has tiles that lie inside the arrays, tiles at an edge, or a right operand with no gaps.
+#[test]
+fn operands_are_read_in_place_or_along_the_depth() {
+    let cases = [
+        (F32, [14, 32, 16], false),
+        (F32, [14, 32, 16], true),
+        (F64, [3, 48, 5], false),
+        (F32, [1, 5, 64], true),
+        (F8E4M3, [3, 4, 48], true),
+        (F16, [9, 2, 32], false),
+        (I8, [2, 3, 32], true),
+        (I8, [13, 21, 6], false),
+        (I8, [9, 16, 34], true),
+    ];
+    for (elem, tile @ [bm, bn, bk], transposed) in cases {
+        let sum = if elem == I8 {
+            I32
+        } else if elem == F64 {
+            F64
+        } else {
+            F32
+        };
+        let launches = [[2 * bm, 2 * bn, 2 * bk], [2 * bm - 1, 2 * bn - 1, 2 * bk + 3], [bm, bn, 3 * bk]]
+            .map(|[m, n, k]| vec![noise(elem, m * k), noise(elem, k * n), noise(sum, m * n), int(m), int(n), int(k)]);
+        check(&matmul(elem, sum, tile, transposed), [2, 2, 1], &launches, if sum == F64 { 1e-13 } else { 1e-4 });
+    }
+}
+
+/// Where AVX-512 cannot run, the other tests pass it by.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn code_for_avx512_compiles() {
+    let options = Options { vectors: Vectors::Avx512, fuse_multiply_add: true };
+    let sample = Memory::new([1; 3], &[noise(F32, 1), noise(F32, 1), noise(F32, 1), int(1), int(1), int(1)]);
+    let products = [(F32, F32, [16, 64, 16]), (I8, I32, [9, 16, 32]), (F8E4M3, F32, [2, 4, 64])];
+    for func in products.map(|(elem, sum, tile)| matmul(elem, sum, tile, true)).iter().chain([&softmax(256)]) {
+        assert!(Built::new(func, &options, &sample).compiled.source.contains("x16"));
+    }
+}
+
+#[test]
+fn gathered_rows_are_multiplied_where_they_lie() {
+    let (k, [x, picks, out, start]) = Kernel::new([Ptr, Ptr, Ptr, I32]);
+    let (row, depth) = (k.column(k.load(I32, picks, k.iota(7), k.always())), k.row(k.iota(16)));
+    let live = k.binary(And, k.less(k.int(-1), row), k.less(start, depth));
+    let left = k.load_or(x, k.add(k.mul(row, k.int(16)), depth), live, k.constant(F32, 0.5));
+    let square = |rows| k.add(k.mul(k.column(k.iota(rows)), k.int(16)), depth);
+    let product = k.dot(left, k.load(F32, x, square(16), k.always()), k.broadcast(k.constant(F32, 0.0), &[7, 16]));
+    k.store(out, square(7), k.always(), product);
+    let picks = array(I32, 7, |n| [15.0, -1.0, 3.0, 3.0, -9999.0, 0.0, 8.0][n as usize]);
+    let launches = [-1, 0, 11].map(|start| vec![noise(F32, 256), picks.clone(), noise(F32, 112), int(start)]);
+    check(&k.finish(), [1; 3], &launches, 1e-5);
+}
+
+#[test]
+fn every_narrow_number_is_widened_as_it_is_loaded() {
+    let (k, []) = Kernel::new([]);
+    let mut arguments = Vec::new();
+    let floats = [F16, BF16, F8E4M3, F8E5M2].map(|elem| (elem, CastOp::Float, F32));
+    for (elem, op, to) in floats.into_iter().chain([(I8, CastOp::SignedToFloat, F32), (I8, CastOp::SignExtend, I32)]) {
+        let (count, from, out) = (1 << elem.bits(), k.param(Ptr), k.param(Ptr));
+        k.store(out, k.iota(count), k.always(), k.cast(op, k.load(elem, from, k.iota(count), k.always()), to));
+        arguments.extend([Argument::Array(elem, (0..count.into()).collect()), noise(to, count)]);
+    }
+    check(&k.finish(), [1; 3], &[arguments], 0.0);
+}
+
+#[test]
+fn indices_that_wrap_from_row_to_row_are_followed() {
+    let (k, [x, out, start, back]) = Kernel::new([Ptr, Ptr, I32, I64]);
+    let own = k.add(k.mul(k.column(k.iota(4)), k.int(16)), k.row(k.iota(16)));
+    let i = k.add(start, own);
+    k.store(out, own, k.always(), k.load(I8, k.offset(x, I8, back), i, k.less(i, k.int(0))));
+    let launches = [(i32::MAX - 31, 32), (i32::MIN, 64)]
+        .map(|(start, live)| vec![noise(I8, live), noise(I8, 64), int(start), Argument::Scalar(1 << 31)]);
+    check(&k.finish(), [1; 3], &launches, 0.0);
 }
 
 #[test]
