@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -261,3 +262,39 @@ def test_a_forked_child_launches():
     child.start()
     child.join(120)
     assert child.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="OpenMP's threads are borrowed only on Linux")
+def test_launches_share_the_threads_of_pytorch_and_survive_forks(python):
+    python(
+        SMALTI_TARGET="cpu",
+        SMALTI_NUM_THREADS="",
+        program="""
+        import os, signal, numpy as np, torch, smalti, smalti.language as tl
+
+        @smalti.jit
+        def double(x):
+            at = x + tl.program_id(0) * 64 + tl.arange(0, 64)
+            tl.store(at, tl.load(at) * 2)
+
+        def launch():
+            x = np.ones(1 << 20, np.float32)
+            double[(1 << 14,)](x)
+            return (x == 2).all()
+
+        def in_child(work):
+            if not os.fork():
+                signal.alarm(100)
+                os._exit(0 if work() else 1)
+            return os.wait()[1] == 0
+
+        torch.set_num_threads(3)
+        assert torch.ones(1 << 20).sum() == 1 << 20
+        assert in_child(launch), "forked before any launch, with a team that the child lacks"
+        threads = set(os.listdir("/proc/self/task"))
+        assert launch()
+        assert set(os.listdir("/proc/self/task")) == threads
+        assert in_child(lambda: launch() and torch.ones(1 << 20).sum() == 1 << 20)
+        assert launch()
+        """,
+    )
