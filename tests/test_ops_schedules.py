@@ -35,9 +35,9 @@ def test_attention(compiled, is_causal):
 
 
 def test_the_gradients_of_attention(compiled):
-    schedules = compiled(lambda *qkv: ops.attention(*qkv, is_causal=True), torch.bfloat16, *[(1, 16, 4096, 64)] * 3)
+    schedules = compiled(ops.attention, torch.bfloat16, *[(1, 16, 4096, 64)] * 3)
     assert list(schedules) == ["attention", "query_gradients", "key_gradients"]
-    assert all("balanced" in schedule and "gathered" not in schedule for schedule in schedules.values())
+    assert all("persistent" in schedule and "gathered" not in schedule for schedule in schedules.values())
 
 
 @pytest.mark.parametrize("m", [16, 4096])

@@ -81,9 +81,9 @@ def conv2d(
     groups: int = 1,
 ) -> Case:
     def naive(x: Tensor, weight: Tensor) -> Tensor:
-        patches = F.unfold(x, kernel, dilation, padding, stride).unflatten(1, (groups, -1))
+        patches = torch.unflatten(F.unfold(x, kernel, dilation, padding, stride), 1, (groups, -1))
         out = (weight.view(groups, filters // groups, -1) @ patches).flatten(1, 2)
-        return out.unflatten(2, (math.isqrt(out.shape[2]), -1))
+        return torch.unflatten(out, 2, (math.isqrt(out.shape[2]), -1))
 
     return Case(
         [(batch, channels, side, side), (filters, channels // max(groups, 1), kernel, kernel)],

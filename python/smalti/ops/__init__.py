@@ -25,7 +25,7 @@ def _library(**arrays: Array | None) -> Any:
 
 
 def cdist(x: Array, y: Array, p: float = 2.0, eps: float = 0.0) -> Array:
-    """`d[..., i, j] = (sum over k of |x[..., i, k] - y[..., j, k] + eps| ** p) ** (1 / p)`, for p above 0 or infinite."""
+    """`d[..., i, j] = (sum over k of |x[..., i, k] - y[..., j, k] + eps| ** p) ** (1 / p)`, for any p above 0."""
     library, p, eps = _library(x=x, y=y), _arguments.number("p", p), _arguments.number("eps", eps)
     return library.cdist(x, y, p, eps)
 
@@ -72,7 +72,7 @@ def matmul(
 ) -> Array:
     """`activation(a @ b + bias)`. The activation is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
 
-    The result has the type of `out`, or `out_dtype`, or else that of the operands: int32 for int8, and bfloat16 for FP8.
+    The result has the type of `out`, or `out_dtype`, or else the operands': int32 for int8, and bfloat16 for FP8.
     """
     library = _library(a=a, b=b, out=out, bias=bias)
     _arguments.expect_axes(1, a=a, b=b)

@@ -18,7 +18,7 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def are_numpy(arrays: dict[str, Array | None]) -> bool:
+def are_numpy(arrays: dict[str, Array]) -> bool:
     """The first array decides, and all others must be of its library."""
     first, *others = arrays
     if is_tensor(arrays[first]):
@@ -97,7 +97,7 @@ def common_heads(query: Array, key: Array, value: Array) -> int:
 
 
 def _pair(name: str, value: int | Sequence[int], least: int) -> list[int]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, 2):
         raise ValueError(f"{name} must be one integer or two, not {value}")
     return [count(name, values[0], least), count(name, values[-1], least)]

@@ -21,7 +21,7 @@ def _empty(like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
 
 
 def _if(is_wanted: bool, like: Array, shape: Sequence[int]) -> tuple[Array, Array | None]:
-    """An output, and what the kernel is given of it. PyTorch's operators must return a tensor even if none is wanted."""
+    """An output, and what the kernel is given of it. PyTorch's operators return a tensor even if none is wanted."""
     output = _empty(like, shape if is_wanted else [0])
     return output, output if is_wanted else None
 

@@ -197,15 +197,19 @@ def _(needs: tuple[bool, ...], gradient: Tensor, result: Tensor, axis: int) -> A
     return (softmax_backward(result, gradient, axis),)
 
 
+def _is_cast(value: object) -> bool:
+    """As in PyTorch, float64 stays. So does FP8."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize in (2, 4)
+
+
 def _autocast(name: str, device: str, dtype: torch.dtype | None) -> None:
-    """Casts the float inputs to `dtype`, or to autocast's own. As in PyTorch, float64 stays, and FP8 does too."""
+    """Casts the float inputs to `dtype`, or to autocast's own."""
     operator = getattr(torch.ops.smalti, name).default
 
     def kernel(*arguments: Any) -> Any:
         wanted = dtype or torch.get_autocast_dtype(device)
-        is_cast = lambda it: isinstance(it, Tensor) and it.is_floating_point() and it.itemsize in (2, 4)  # noqa: E731
         with torch.autocast(device, enabled=False):
-            return operator(*(it.to(wanted) if is_cast(it) else it for it in arguments))
+            return operator(*(it.to(wanted) if _is_cast(it) else it for it in arguments))
 
     _AUTOCAST.impl(name, kernel, f"Autocast{device.upper()}")  # type: ignore[no-untyped-call]
 

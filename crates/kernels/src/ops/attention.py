@@ -18,7 +18,7 @@ LOG2_E: tl.constexpr = 1.4426950408889634
 
 @smalti.jit
 def scores(products, scale, mask, rows, columns, LQ, LK, EDGE: tl.constexpr, CAUSAL: tl.constexpr):
-    """`rows` and `columns` index queries and keys, and broadcast. Only an EDGE tile has keys that a query cannot see."""
+    """`rows` and `columns` index queries and keys, and broadcast. Only an EDGE tile hides keys from a query."""
     score = products * scale
     if mask is not None:
         given = tl.load(at(mask, rows, columns), mask=(rows < LQ) & (columns < LK), other=0)

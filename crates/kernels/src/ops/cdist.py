@@ -152,7 +152,8 @@ def distances_by_dots(x, y, x_squares, y_squares, out, doubtful, N1, N2, D, PIEC
         right = [piece.T for piece in blocks(part(y, batch), j, k, N2, D, PIECES)]
         # A long sum on tensor cores drifts, since they cut each addition short.
         products += 1.0 * multiply(blocks(part(x, batch), i, k, N1, D, PIECES), right, tl.zeros_like(products))
-    squares = tl.load(at(x_squares, batch, i), mask=i < N1)[:, None] + tl.load(at(y_squares, batch, j), mask=j < N2)[None, :]
+    squares = tl.load(at(x_squares, batch, i), mask=i < N1)[:, None]
+    squares += tl.load(at(y_squares, batch, j), mask=j < N2)[None, :]
     square = squares - 2 * products
     put_block(part(out, batch), i, j, N1, N2, tl.sqrt(square))
     is_doubtful = ~is_sure(square, squares) & (i[:, None] < N1) & (j[None, :] < N2)

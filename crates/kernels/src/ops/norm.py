@@ -41,7 +41,8 @@ def affine(values, weight, bias, n, N):
 
 
 @smalti.jit
-def norm(x, y, weight, bias, eps, CENTERS: tl.constexpr, M, N, END, BM: tl.constexpr, BN: tl.constexpr, WORK: tl.constexpr):
+def norm(x, y, weight, bias, eps, CENTERS: tl.constexpr,
+         M, N, END, BM: tl.constexpr, BN: tl.constexpr, WORK: tl.constexpr):
     x, y = part(x, tl.program_id(1)), part(y, tl.program_id(1))
     m, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BN)
     first, mean, scale = statistics(x, m, n, M, N, END, eps, CENTERS)

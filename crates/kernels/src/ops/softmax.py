@@ -37,8 +37,9 @@ def softmax_backward(y, dy, dx, M, N, END, BM: tl.constexpr, BN: tl.constexpr, W
     first, first_gradient = block(y, m, n, M, N).to(WORK), block(dy, m, n, M, N).to(WORK)
     mean = tl.sum(first * first_gradient, 1, keep_dims=True)
     for start in range(BN, END, BN):
-        mean += tl.sum(block(y, m, start + n, M, N).to(WORK) * block(dy, m, start + n, M, N).to(WORK), 1, keep_dims=True)
+        more = block(y, m, start + n, M, N).to(WORK) * block(dy, m, start + n, M, N).to(WORK)
+        mean += tl.sum(more, 1, keep_dims=True)
     put_block(dx, m, n, M, N, first * (first_gradient - mean))
     for start in range(BN, END, BN):
-        more = block(y, m, start + n, M, N).to(WORK) * (block(dy, m, start + n, M, N).to(WORK) - mean)
-        put_block(dx, m, start + n, M, N, more)
+        rest = block(y, m, start + n, M, N).to(WORK) * (block(dy, m, start + n, M, N).to(WORK) - mean)
+        put_block(dx, m, start + n, M, N, rest)
