@@ -4,6 +4,7 @@
 
 mod alias;
 mod arena;
+mod bundle;
 mod c;
 mod emit;
 mod index;
@@ -16,8 +17,9 @@ mod unroll;
 use smalti_ir::Func;
 use smalti_ir::launch::{Assumptions, Launch, Oracle};
 
+pub use bundle::bundle;
 pub use options::{Options, Vectors};
-pub use pool::{run, threads};
+pub use pool::{WORTH_A_CLAIM, WORTH_SHARING, run, threads};
 
 /// The name under which the compiled source exports its [`Entry`].
 pub const ENTRY_SYMBOL: &str = "smalti_programs";

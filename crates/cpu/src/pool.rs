@@ -23,9 +23,9 @@ use crate::openmp::OpenMp;
 use crate::{Compiled, Entry};
 
 /// A launch with less [`Compiled::work`] than this is over before another core could help.
-const WORTH_SHARING: u64 = 16_000;
+pub const WORTH_SHARING: u64 = 16_000;
 /// The least work that is worth a claim, which moves a cache line between cores.
-const WORTH_A_CLAIM: u64 = 2_000;
+pub const WORTH_A_CLAIM: u64 = 2_000;
 /// How long a thread spins before it sleeps: long enough to bridge launches that follow one another from Python.
 const SPIN: Duration = Duration::from_micros(100);
 const MAX_THREADS: usize = 1024;

@@ -22,5 +22,5 @@ pub use diagnostic::{Diagnostic, ErrorKind, Report, Site};
 pub use dtype::DType;
 pub use host::{Argument, Class, Constant, Handle, Host, Options, Source};
 pub use kernel::compile;
-pub use module::{compile_module, compile_source};
+pub use module::{Parameter, compile_module, compile_module_with, compile_source, parameters_of};
 pub use signature::parse_signature;

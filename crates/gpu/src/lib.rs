@@ -19,7 +19,7 @@ use smalti_ir::launch::{Assumptions, Launch, Oracle};
 use smalti_ir::{Func, Op};
 use smalti_simt::{Architecture, Argument, Kernel};
 
-use self::launch::LaunchRecipe;
+pub use self::launch::LaunchRecipe;
 use self::lower::{Context, Lowered};
 use self::options::Feature;
 pub use self::options::{Chip, Features, Options, UnknownFeature};
@@ -44,7 +44,7 @@ pub struct Compiled {
     pub assumptions: Assumptions,
     pub remarks: Vec<Remark>,
     pub schedule: Schedule,
-    recipe: LaunchRecipe,
+    pub recipe: LaunchRecipe,
 }
 
 impl Compiled {

@@ -17,6 +17,11 @@ pub trait Launch {
     /// The addresses that a program may reach through a pointer argument: its array's whole allocation, if known.
     /// This may be slow, so only guards and checkers ask.
     fn allocation(&self, index: usize) -> Option<Range<u64>>;
+
+    /// Whether code that is compiled for this launch may rely on a guard that holds for it.
+    fn grants(&self, _guard: &Guard) -> bool {
+        true
+    }
 }
 
 /// A launch given as plain data.
@@ -111,6 +116,8 @@ impl Assumptions {
 }
 
 /// Answers a back end's questions from a sample launch, and records them.
+///
+/// Results may depend only on a yes: code that is compiled ahead of time also serves launches for which a no is wrong.
 pub struct Oracle<'a> {
     sample: &'a dyn Launch,
     asked: Assumptions,
@@ -125,7 +132,7 @@ impl<'a> Oracle<'a> {
         if let Some((_, answer)) = self.asked.0.iter().find(|(known, _)| *known == guard) {
             return *answer;
         }
-        let answer = guard.holds(self.sample);
+        let answer = guard.holds(self.sample) && self.sample.grants(&guard);
         self.asked.0.push((guard, answer));
         answer
     }

@@ -19,7 +19,7 @@ pub use backup::Backup;
 pub use buffer::Buffer;
 pub use cache::{Cache, Usage};
 pub use cc::c_compiler;
-pub use cuda::{DriverOptions, Gpu, Resources, Stream};
+pub use cuda::{DriverOptions, Gpu, Resources, Stopwatch, Stream};
 pub use error::{Error, Result, catch_panics};
 pub use kernel::Kernel;
 pub use sample::sample_launch;

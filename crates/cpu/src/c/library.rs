@@ -53,6 +53,11 @@ pub fn link(code: &str, vectors: Vectors) -> String {
     unit + "\n" + code
 }
 
+/// The `code` that [`link`] was given. No definition has an empty line.
+pub fn unlink(unit: &str) -> &str {
+    unit.split_once("\n\n").map_or(unit, |(_, code)| code)
+}
+
 fn define_names(code: &str, vectors: Vectors, defined: &mut FxHashSet<(&'static str, Type)>, unit: &mut String) {
     for word in code.split(|c: char| !c.is_ascii_alphanumeric() && c != '_') {
         let (name, ty) = word.rsplit_once('_').unwrap_or(("type", word));

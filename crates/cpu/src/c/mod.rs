@@ -7,7 +7,7 @@ use std::fmt;
 
 use smalti_ir::Scalar;
 
-pub use library::link;
+pub use library::{link, unlink};
 pub use operators::{Lanes, elementwise};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

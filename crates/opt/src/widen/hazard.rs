@@ -186,6 +186,11 @@ impl Hazard {
         suspects.any(|array| array.is_huge(launch))
     }
 
+    /// Each pointer argument that is indexed, and the bytes from which its array counts as huge.
+    pub fn huge_sizes(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.arrays.iter().map(|array| (array.argument, HUGE * u64::from(array.stride)))
+    }
+
     /// 63 well-mixed bits of all that the bounds depend on. It is never zero, which an empty slot is.
     fn fingerprint(&self, launch: &dyn Launch) -> u64 {
         let words =

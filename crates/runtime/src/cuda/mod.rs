@@ -4,6 +4,7 @@
 
 mod function;
 mod module;
+mod stopwatch;
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
@@ -15,6 +16,7 @@ use smalti_simt::Architecture;
 
 pub(crate) use function::Function;
 pub use function::{DriverOptions, Resources};
+pub use stopwatch::Stopwatch;
 
 use crate::{Error, Result};
 

@@ -1,5 +1,7 @@
 //! Compiling from a module's text alone: a host that reads the top-level statements and runs no Python.
 
+mod interface;
+
 use std::rc::Rc;
 
 use ruff_python_ast::{Expr, Stmt, StmtFunctionDef};
@@ -7,10 +9,11 @@ use ruff_text_size::{Ranged, TextRange};
 use rustc_hash::FxHashMap;
 use smalti_ir::Func;
 
+pub use self::interface::{Parameter, parameters_of};
 use crate::diagnostic::{Result, bail};
 use crate::lower::{Lowering, parameters};
 use crate::syntax::{Syntax, assigned_names};
-use crate::{Argument, Constant, Diagnostic, Handle, Host, Source, compile, limits, parse_signature};
+use crate::{Argument, Constant, Diagnostic, Handle, Host, Options, Source, compile, limits, parse_signature};
 
 /// Compiles the function `kernel` of a module's text, with no Python. [`parse_signature`] describes `signature`.
 pub fn compile_source(source: &str, kernel: &str, signature: &str) -> Result<Func, Diagnostic> {
@@ -27,11 +30,19 @@ pub fn compile_module(
     kernel: &str,
     arguments: &[(String, Argument)],
 ) -> Result<Func, Diagnostic> {
-    let syntax = Rc::new(Syntax::parse(Source { text: source.to_owned(), file: file.to_owned(), first_line: 1 })?);
-    let is_kernel = |stmt: &Stmt| matches!(stmt, Stmt::FunctionDef(def) if def.name.as_str() == kernel);
-    let Some(index) = syntax.body.iter().rposition(is_kernel) else { bail!("{file} defines no function `{kernel}`") };
-    let mut host = ModuleHost { syntax: syntax.clone(), paths: Vec::new(), values: FxHashMap::default(), depth: 0 };
-    let handle = Handle(index as u32);
+    compile_module_with(file, source, kernel, arguments, Options::default())
+}
+
+/// As [`compile_module`], with other options than the defaults.
+pub fn compile_module_with(
+    file: &str,
+    source: &str,
+    kernel: &str,
+    arguments: &[(String, Argument)],
+    options: Options,
+) -> Result<Func, Diagnostic> {
+    let (mut host, handle) = ModuleHost::open(file, source, kernel, options)?;
+    let syntax = host.syntax.clone();
     let def = definition(&syntax, handle).map_err(Diagnostic::invalid)?;
     for (position, (name, _)) in arguments.iter().enumerate() {
         if !parameters(def).any(|parameter| parameter.name().as_str() == name) {
@@ -59,6 +70,7 @@ struct ModuleHost {
     /// The value of each assignment that has been evaluated, by the index of its statement.
     values: FxHashMap<usize, Constant>,
     depth: usize,
+    options: Options,
 }
 
 /// The scope of an expression in the top-level statement `n` is the handle `BEFORE + n`: it sees only earlier ones.
@@ -79,6 +91,16 @@ fn is_jit(def: &StmtFunctionDef) -> bool {
 }
 
 impl ModuleHost {
+    /// Parses the module, and finds the function `kernel` in it.
+    fn open(file: &str, source: &str, kernel: &str, options: Options) -> Result<(Self, Handle)> {
+        let syntax = Rc::new(Syntax::parse(Source { text: source.to_owned(), file: file.to_owned(), first_line: 1 })?);
+        let is_kernel = |stmt: &Stmt| matches!(stmt, Stmt::FunctionDef(def) if def.name.as_str() == kernel);
+        let Some(index) = syntax.body.iter().rposition(is_kernel) else {
+            bail!("{file} defines no function `{kernel}`")
+        };
+        Ok((Self { syntax, paths: Vec::new(), values: FxHashMap::default(), depth: 0, options }, Handle(index as u32)))
+    }
+
     fn imported(&mut self, path: &str) -> Constant {
         let (package, inner) = path.split_once('.').unwrap_or((path, ""));
         match (package, inner) {
@@ -203,6 +225,10 @@ impl Host for ModuleHost {
             _ => None,
         });
         Err(needs_python(path.unwrap_or(name)))
+    }
+
+    fn options(&mut self) -> Options {
+        self.options
     }
 
     fn print(&mut self, line: &str) {
