@@ -38,6 +38,15 @@ impl Buffer {
         Ok(Self { gpu: None, address: start as u64, len })
     }
 
+    /// Someone else's memory, at any address.
+    ///
+    /// # Safety
+    /// It is the target's for as long as the result is used, and the result is never dropped.
+    pub unsafe fn borrowed(target: Target, address: u64, len: usize) -> Result<std::mem::ManuallyDrop<Self>> {
+        let gpu = if let Target::Cuda(ordinal) = target { Some(Gpu::get(ordinal)?) } else { None };
+        Ok(std::mem::ManuallyDrop::new(Self { gpu, address, len }))
+    }
+
     /// Whether the kernels of `target` can reach it.
     pub fn is_on(&self, target: Target) -> bool {
         match target {

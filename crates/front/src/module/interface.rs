@@ -52,7 +52,13 @@ fn annotation(host: &mut ModuleHost, function: Handle, expr: &Expr) -> String {
         Ok(Constant::Language(text) | Constant::Str(text)) => text,
         _ => host.syntax.source.text[expr.range()].to_owned(),
     };
-    let name = if text.contains("constexpr") { "constexpr" } else { text.rsplit('.').next().unwrap_or_default() };
+    let name = match text.rsplit('.').next().unwrap_or_default() {
+        _ if text.contains("constexpr") => "constexpr",
+        "int" => "int32",
+        "float" => "float32",
+        "bool" => "int1",
+        name => name,
+    };
     name.to_owned()
 }
 

@@ -1,6 +1,7 @@
 //! The command line, for the `smalti` binary and for `python -m smalti`.
 
 mod compile;
+mod export;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -23,7 +24,7 @@ enum Action {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Print a kernel's tile IR, thread IR, PTX or C; needs no GPU
+    /// Print a kernel's tile IR, thread IR, PTX or C, or write C that launches it; needs no GPU
     Compile(compile::Request),
     /// Compare an operator with a float64 reference
     #[command(disable_help_flag = true)]
