@@ -42,15 +42,25 @@ def test_fp8e4b15(target):
     assert codes.tolist() == [code - (code % 128 == 127) for code in range(256)]
 
 
-def test_other_vendors_formats_can_only_be_named():
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
+def test_amds_formats(target, dtype):
     @smalti.jit
-    def kernel(p, convert: tl.constexpr):
-        if p.dtype.element_ty == tl.float8e5b16 or convert:
-            tl.load(p).to(tl.float8e4b8)
+    def convert(source, to, N: tl.constexpr):
+        tl.store(to + tl.arange(0, N), tl.load(source + tl.arange(0, N)))
 
-    kernel[(1,)](torch.zeros(1), False)
-    with pytest.raises(smalti.CompilationError, match="fp8e4b8 is not supported"):
-        kernel[(1,)](torch.zeros(1), True)
+    def converted(source, to):
+        out = torch.zeros(len(source), dtype=to, device=target)
+        convert[(1,)](source.to(target), out, len(source))
+        return out.cpu()
+
+    every = torch.arange(256).to(torch.uint8).view(dtype)
+    for wide in (torch.float16, torch.float32):
+        torch.testing.assert_close(converted(every, wide), every.to(wide), rtol=0, atol=0, equal_nan=True)
+    values = every.float().nan_to_num().sort().values
+    ties = (values[1:] + values[:-1]) / 2
+    x = torch.cat([values, ties, ties * 1.001, ties * 0.999, torch.tensor([-0.0, torch.nan, -1e30])])
+    saturated = x.clamp(values[0], values[-1]).to(dtype)
+    assert torch.equal(converted(x, dtype).view(torch.uint8), saturated.view(torch.uint8))
 
 
 @smalti.jit

@@ -59,9 +59,9 @@ numbers! {
     12 BF16 "bf16" "bf16" "bfloat16" Some(Scalar::BF16), Class::Float { mantissa: 7, bias: 127 };
     13 FP32 "fp32" "fp32" "float32" Some(Scalar::F32), Class::Float { mantissa: 23, bias: 127 };
     14 FP64 "fp64" "fp64" "float64" Some(Scalar::F64), Class::Float { mantissa: 52, bias: 1023 };
-    15 FP8E4B8 "fp8e4b8" "fp8e4b8" "float8e4b8" None, Class::Float { mantissa: 3, bias: 8 };
+    15 FP8E4B8 "fp8e4b8" "fp8e4b8" "float8e4b8" Some(Scalar::F8E4M3Fnuz), Class::Float { mantissa: 3, bias: 8 };
     16 FP8E4B15 "fp8e4b15" "fp8e4b15" "float8e4b15" None, Class::Float { mantissa: 3, bias: 15 };
-    17 FP8E5B16 "fp8e5b16" "fp8e5b16" "float8e5b16" None, Class::Float { mantissa: 2, bias: 16 };
+    17 FP8E5B16 "fp8e5b16" "fp8e5b16" "float8e5b16" Some(Scalar::F8E5M2Fnuz), Class::Float { mantissa: 2, bias: 16 };
 }
 
 impl DType {

@@ -47,6 +47,12 @@ fn the_simulator_agrees_before_hopper() {
 }
 
 #[test]
+fn the_simulator_agrees_for_amd() {
+    agree(108..140, &["sim:gfx942".parse().unwrap()], Some(1));
+    agree(140..148, &["sim:gfx90a".parse().unwrap()], Some(1));
+}
+
+#[test]
 fn the_gpu_agrees() {
     set_up();
     match Target::best() {

@@ -73,16 +73,17 @@ impl Layout {
     ///
     /// Warps go to the outer axes first, so that reductions along `inner` stay inside a warp when they can.
     pub fn blocked(shape: &[u32], inner: usize, run: u32, team: Team) -> Self {
-        Self::crosswise(shape, inner, inner, run, team)
+        Self::with_runs(shape, inner, &[(inner, run)], team)
     }
 
-    /// Like [`Layout::blocked`], but the runs lie along `along`: the layout in which a tile is transposed.
-    pub fn crosswise(shape: &[u32], inner: usize, along: usize, run: u32, team: Team) -> Self {
+    /// Like [`Layout::blocked`], but each thread holds a patch, which has these lengths along these axes.
+    pub fn with_runs(shape: &[u32], inner: usize, runs: &[(usize, u32)], team: Team) -> Self {
         let order: Vec<usize> = (0..shape.len()).rev().filter(|&axis| axis != inner).collect();
         let inward: Vec<usize> = (!shape.is_empty()).then_some(inner).into_iter().chain(order).collect();
         let mut covered: Position = smallvec![1; shape.len()];
-        let mut registers = digits(run, Some(along), 1);
-        if run > 1 {
+        let mut registers = Vec::new();
+        for &(along, run) in runs.iter().filter(|(_, run)| *run > 1) {
+            registers.extend(digits(run, Some(along), 1));
             covered[along] = run;
         }
         let mut threads = Vec::new();
@@ -140,6 +141,13 @@ impl Layout {
             |&(place, digit): &(usize, &Digit)| *digit == Digit { size: 2, axis: Some(axis), stride: 1 << place };
         let twos = self.registers.iter().enumerate().take_while(consecutive).count() as u32;
         1 << twos.min(self.shape[axis].trailing_zeros())
+    }
+
+    /// The same elements in the same threads, with neighbours along `axis` in consecutive registers.
+    pub fn along(&self, axis: usize) -> Self {
+        let mut renumbered = self.clone();
+        renumbered.registers.sort_by_key(|digit| if digit.is_on(axis) { digit.stride } else { u32::MAX });
+        renumbered
     }
 
     /// How many consecutive elements of `axis` a warp touches when each lane touches its run.

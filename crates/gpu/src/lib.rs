@@ -24,7 +24,7 @@ use self::lower::{Context, Lowered};
 use self::options::Feature;
 pub use self::options::{Chip, Features, Options, UnknownFeature};
 use self::plan::{Plan, memory};
-use self::rewrite::roll;
+use self::rewrite::{Rewritten, roll};
 pub use self::schedule::{Remark, Schedule};
 use self::structure::Structure;
 
@@ -35,6 +35,8 @@ pub enum Error {
     OutOfSharedMemory { needed: u32, available: u32 },
     #[error("{0}")]
     Assembly(Remark),
+    #[error("{0}")]
+    Unsupported(Remark),
 }
 
 #[derive(Clone, Debug)]
@@ -78,15 +80,24 @@ pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch)
         if let Op::Assembly { constraints, pack, .. } = &func[inst].op {
             let refuse = |why| Error::Assembly(Remark::on(func, inst, format!("in inline assembly, {why}")));
             assembly::constraints(func, inst, constraints, *pack).map_err(refuse)?;
+        } else if matches!(func[inst].op, Op::Print { .. }) && chip.architecture.is_amd() {
+            return Err(Error::Unsupported(Remark::on(
+                func,
+                inst,
+                "`device_print` is not supported on AMD GPUs".into(),
+            )));
         }
     }
     let (mut oracle, mut options, mut chip) = (Oracle::new(sample), options.clone(), chip.clone());
-    if !options.allows(Feature::Hopper) {
-        chip.architecture = Architecture::Sm80;
-    }
-    if chip.architecture != Architecture::Sm90 {
+    if chip.architecture.is_amd() {
+        options = options.for_amd();
+    } else if !options.allows(Feature::Hopper) {
+        (chip.architecture, options) = (Architecture::Sm80, options.before_hopper());
+    } else if chip.architecture != Architecture::Sm90 {
         options = options.before_hopper();
     }
+    let widened = rewrite::widen_foreign_operands(func, chip.architecture);
+    let func = widened.as_ref().unwrap_or(func);
     let rolled = roll::roll_huge_tiles(func, &mut oracle);
     if rolled.is_some() {
         options.warps = options.warps.max(roll::SLICE_WARPS);
@@ -96,7 +107,7 @@ pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch)
     loop {
         let feature = match attempt(func, &chip, &options, &mut oracle) {
             Ok(mut compiled) => {
-                if let Some(&(dot, _)) = plan::tensor_core_dots(func, &options).first() {
+                if let Some(&(dot, _)) = plan::tensor_core_dots(func, chip.architecture, &options).first() {
                     compiled.remarks.extend(given_up.into_iter().map(|text| Remark::on(func, dot, text)));
                 }
                 return Ok(Compiled { assumptions: oracle.finish(), ..compiled });
@@ -119,7 +130,8 @@ pub fn compile(func: &Func, chip: &Chip, options: &Options, sample: &dyn Launch)
 fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> Result<Compiled, Obstacle> {
     let lengths = plan::grid::persistence(&Structure::of(func));
     let mut missed = Vec::new();
-    let (func, skewed) = rewrite::rewrite(func, options, oracle, &mut missed);
+    let Rewritten { func, skewed, prefetched } =
+        rewrite::rewrite(func, chip.architecture, options, oracle, &mut missed);
     let structure = Structure::of(&func);
     let plan = Plan::new(&structure, chip, options, lengths, oracle);
     let takes_turns = options.allows(Feature::PingPong) && plan.groups() > 1;
@@ -150,6 +162,7 @@ fn attempt(func: &Func, chip: &Chip, options: &Options, oracle: &mut Oracle) -> 
         in_flight: keeps_in_flight,
         skewed: !skewed.is_empty(),
         ping_pong: !turns.is_empty(),
+        prefetched_loads: prefetched,
         ..Schedule::of(&plan, &memory, options)
     };
     let slots = chip.multiprocessors * memory.resident_blocks;

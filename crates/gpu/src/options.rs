@@ -15,14 +15,15 @@ pub struct Chip {
 }
 
 impl Chip {
-    /// With the shared memory of an A100, an L40 or an H100.
+    /// With the shared memory of an A100, an L40, an H100, an MI250 or an MI300.
     pub fn new(architecture: Architecture, multiprocessors: u32) -> Self {
         let kibibytes = match architecture {
             Architecture::Sm80 => 163,
             Architecture::Sm89 => 99,
             Architecture::Sm90 => 227,
+            Architecture::Gfx90a | Architecture::Gfx942 => 64,
         };
-        Self { architecture, multiprocessors, lanes: 32, shared_bytes: kibibytes * 1024 }
+        Self { architecture, multiprocessors, lanes: architecture.lanes(), shared_bytes: kibibytes * 1024 }
     }
 
     /// The most that each of `blocks` blocks on one multiprocessor may use. The system keeps 1 KiB for each.
@@ -72,6 +73,12 @@ impl Options {
         let disabled = [Hopper, Tma, TmaStore, InFlight, Skew].into_iter().fold(self.disabled, Features::with);
         Self { cluster: 1, split: 1, disabled, ..self.clone() }
     }
+
+    /// Without a producer, which needs mbarriers, and all that rests on one.
+    pub(crate) fn for_amd(&self) -> Self {
+        let options = self.before_hopper();
+        Self { disabled: options.disabled.with(Feature::WarpSpecialization).with(Feature::Passes), ..options }
+    }
 }
 
 /// A transformation that can be switched off, to measure what it gains.
@@ -91,9 +98,10 @@ pub(crate) enum Feature {
     Skew,
     PingPong,
     LateScale,
+    Prefetch,
 }
 
-const NAMES: [(&str, Feature); 14] = [
+const NAMES: [(&str, Feature); 15] = [
     ("hopper", Feature::Hopper),
     ("tensor-cores", Feature::TensorCores),
     ("warp-specialization", Feature::WarpSpecialization),
@@ -108,6 +116,7 @@ const NAMES: [(&str, Feature); 14] = [
     ("skew", Feature::Skew),
     ("ping-pong", Feature::PingPong),
     ("late-scale", Feature::LateScale),
+    ("prefetch", Feature::Prefetch),
 ];
 
 /// A set of transformations, read from a list such as `"persistence,ping-pong"`.

@@ -48,9 +48,12 @@ pub struct Schedule {
     pub shared_bytes: u32,
     /// Of the deepest ring.
     pub stages: u32,
-    /// The dots on WGMMA, and those on `mma.sync`.
+    /// The dots on WGMMA, those on `mma.sync`, and those on MFMA.
     pub wgmma_dots: usize,
     pub mma_dots: usize,
+    pub mfma_dots: usize,
+    /// The loads that go into registers a trip ahead.
+    pub prefetched_loads: usize,
     /// The loads that go by TMA for every tile, those that do for the tiles that pass a test, and those that the
     /// producer always copies itself.
     pub tma_loads: usize,
@@ -70,6 +73,7 @@ pub struct Schedule {
 impl Schedule {
     pub(crate) fn of(plan: &Plan, memory: &Memory, options: &Options) -> Self {
         let wgmma_dots = if options.allows(Feature::Hopper) { plan.dots.len() } else { 0 };
+        let mfma_dots = if plan.architecture.is_amd() { plan.dots.len() } else { 0 };
         let loads = |wanted: Option<bool>| {
             plan.ring_loads().filter(|load| load.transfer.as_ref().map(|t| t.is_certain()) == wanted).count()
         };
@@ -83,7 +87,8 @@ impl Schedule {
             resident_blocks: memory.resident_blocks,
             stages: memory.rings.iter().map(|ring| ring.stages).max().unwrap_or(0),
             wgmma_dots,
-            mma_dots: plan.dots.len() - wgmma_dots,
+            mma_dots: plan.dots.len() - wgmma_dots - mfma_dots,
+            mfma_dots,
             tma_loads: loads(Some(true)),
             tested_tma_loads: loads(Some(false)),
             gathered_loads: loads(None),
@@ -101,6 +106,8 @@ impl fmt::Display for Schedule {
             ("warps", self.warps as usize),
             ("wgmma-dots", self.wgmma_dots),
             ("mma-dots", self.mma_dots),
+            ("mfma-dots", self.mfma_dots),
+            ("prefetched-loads", self.prefetched_loads),
             ("split-k", self.split as usize),
             ("stages", self.stages as usize),
             ("tma-loads", self.tma_loads),

@@ -200,6 +200,8 @@ fn spell(element: DType) -> String {
     let names = [
         (DType::FP8E4NV, "float8_e4m3fn"),
         (DType::FP8E5, "float8_e5m2"),
+        (DType::FP8E4B8, "float8_e4m3fnuz"),
+        (DType::FP8E5B16, "float8_e5m2fnuz"),
         (DType::BF16, "bfloat16"),
         (DType::FP16, "float16"),
         (DType::FP32, "float32"),

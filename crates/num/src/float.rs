@@ -17,6 +17,8 @@ struct Format {
 
 const E4M3: Format = Format { fraction_bits: 3, bias: 7, largest: 0x7e, overflow: 0x7e, nan: 0x7f };
 const E5M2: Format = Format { fraction_bits: 2, bias: 15, largest: 0x7b, overflow: 0x7b, nan: 0x7f };
+const E4M3_FNUZ: Format = Format { fraction_bits: 3, bias: 8, largest: 0x7f, overflow: 0x7f, nan: 0x80 };
+const E5M2_FNUZ: Format = Format { fraction_bits: 2, bias: 16, largest: 0x7f, overflow: 0x7f, nan: 0x80 };
 const F16: Format = Format { fraction_bits: 10, bias: 15, largest: 0x7bff, overflow: 0x7c00, nan: 0x7fff };
 const BF16: Format = Format { fraction_bits: 7, bias: 127, largest: 0x7f7f, overflow: 0x7f80, nan: 0x7fff };
 
@@ -62,6 +64,11 @@ impl Scalar {
                 let widened = (bits & 0x80) << 8 | (bits & 0x7f) << 7;
                 f64::from(f16::from_bits(widened as u16).to_f32_const()) * 256.0
             }
+            Self::F8E4M3Fnuz | Self::F8E5M2Fnuz if bits == 0x80 => f64::NAN,
+            Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => {
+                let Format { fraction_bits, bias, .. } = if self == Self::F8E4M3Fnuz { E4M3_FNUZ } else { E5M2_FNUZ };
+                f64::from_bits((bits & 0x80) << 56 | (bits & 0x7f) << (52 - fraction_bits)) * 2f64.powi(1023 - bias)
+            }
             Self::I1 | Self::Ptr => bits as f64,
             Self::I8 | Self::I16 | Self::I32 | Self::I64 => self.signed(bits) as f64,
         }
@@ -78,10 +85,13 @@ impl Scalar {
             Self::F16 => F16,
             Self::F8E5M2 => E5M2,
             Self::F8E4M3 => E4M3,
+            Self::F8E4M3Fnuz => E4M3_FNUZ,
+            Self::F8E5M2Fnuz => E5M2_FNUZ,
             _ => return self.truncate(value as i128 as u64),
         };
-        let sign = if value.is_sign_negative() && !value.is_nan() { self.sign_bit() } else { 0 };
-        sign | format.round_magnitude(value)
+        let magnitude = format.round_magnitude(value);
+        let is_negative = value.is_sign_negative() && !value.is_nan() && !(self.is_fnuz() && magnitude == 0);
+        if is_negative { self.sign_bit() | magnitude } else { magnitude }
     }
 
     /// Like `from_f64`, from an F32, and quicker for the 16-bit formats.

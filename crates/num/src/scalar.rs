@@ -13,6 +13,9 @@ pub enum Scalar {
     /// No infinity; the largest value is 448.
     F8E4M3,
     F8E5M2,
+    /// AMD's two formats have a bias that is 1 larger, no infinity, and their one NaN in the place of -0.
+    F8E4M3Fnuz,
+    F8E5M2Fnuz,
     F16,
     BF16,
     F32,
@@ -25,7 +28,7 @@ impl Scalar {
     pub const fn bits(self) -> u32 {
         match self {
             Self::I1 => 1,
-            Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 8,
+            Self::I8 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => 8,
             Self::I16 | Self::F16 | Self::BF16 => 16,
             Self::I32 | Self::F32 => 32,
             Self::I64 | Self::F64 | Self::Ptr => 64,
@@ -50,7 +53,12 @@ impl Scalar {
 
     #[inline]
     pub const fn is_fp8(self) -> bool {
-        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+        matches!(self, Self::F8E4M3 | Self::F8E5M2) || self.is_fnuz()
+    }
+
+    #[inline]
+    pub const fn is_fnuz(self) -> bool {
+        matches!(self, Self::F8E4M3Fnuz | Self::F8E5M2Fnuz)
     }
 
     /// Drops the bits that this type does not have.
@@ -77,6 +85,8 @@ impl fmt::Display for Scalar {
             Self::I64 => "i64",
             Self::F8E4M3 => "f8e4m3",
             Self::F8E5M2 => "f8e5m2",
+            Self::F8E4M3Fnuz => "f8e4m3fnuz",
+            Self::F8E5M2Fnuz => "f8e5m2fnuz",
             Self::F16 => "f16",
             Self::BF16 => "bf16",
             Self::F32 => "f32",

@@ -70,7 +70,7 @@ impl Code {
         self.variant.times().toolchain.as_secs_f64()
     }
 
-    /// Whether the machine code came from smalti's disk cache. A GPU's never does: its driver has its own.
+    /// Whether the machine code came from smalti's disk cache. An NVIDIA GPU's never does: its driver has its own.
     #[getter]
     fn cached(&self) -> bool {
         self.variant.times().cached

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use smalti_runtime::{Gpu, Target};
+use smalti_runtime::{Architecture, Gpu, Target};
 
 use crate::arrays::torch;
 use crate::errors::runtime_error;
@@ -37,8 +38,23 @@ pub fn gpu_properties(ordinal: u32) -> PyResult<BTreeMap<&'static str, u32>> {
         ("mem_clock_rate", gpu.memory_clock_khz),
         ("multiprocessor_count", gpu.multiprocessors),
         ("sm_clock_rate", gpu.clock_khz),
-        ("warpSize", 32),
+        ("warpSize", if gpu.is_amd() { 64 } else { 32 }),
     ]))
+}
+
+/// Such as "sm_90" or "gfx942".
+#[pyfunction]
+pub fn gpu_processor(ordinal: u32) -> PyResult<String> {
+    Ok(Gpu::get(ordinal).map_err(runtime_error)?.processor())
+}
+
+/// What clang and lld make of an AMD kernel's C.
+#[pyfunction]
+pub fn amd_code_object(py: Python<'_>, source: &str, processor: &str) -> PyResult<Vec<u8>> {
+    let architecture = Architecture::named(processor).filter(|architecture| architecture.is_amd());
+    let architecture =
+        architecture.ok_or_else(|| PyValueError::new_err(format!("{processor} is not gfx90a or gfx942")))?;
+    py.detach(|| smalti_runtime::amd_code_object(source, architecture)).map_err(runtime_error)
 }
 
 /// All that the speed of a kernel depends on, of a GPU and its driver.

@@ -37,7 +37,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(devices::current_stream, module)?)?;
     module.add_function(wrap_pyfunction!(devices::gpu_count, module)?)?;
     module.add_function(wrap_pyfunction!(devices::gpu_identity, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::gpu_processor, module)?)?;
     module.add_function(wrap_pyfunction!(devices::gpu_properties, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::amd_code_object, module)?)?;
     module.add_function(wrap_pyfunction!(devices::host_processors, module)?)?;
     module.add_class::<dispatcher::Dispatcher>()?;
     module.add_function(wrap_pyfunction!(dispatcher::set_watched, module)?)?;

@@ -12,8 +12,8 @@ use crate::{Cache, Error, Result};
 
 pub struct Compiler {
     /// The program and its first arguments, parted by spaces, as `make` takes them.
-    command: String,
-    version: String,
+    pub command: String,
+    pub version: String,
 }
 
 pub struct Library {
@@ -25,10 +25,14 @@ pub struct Library {
 impl Compiler {
     /// The compiler that `CC` names, or else the first of the usual ones that answers. The error says what was tried.
     pub fn find() -> Result<Arc<Self>, String> {
-        static FOUND: boxcar::Vec<Arc<Compiler>> = boxcar::Vec::new();
-        let chosen = env::var("CC").ok().filter(|command| !command.trim().is_empty());
-        let candidates = chosen.as_deref().map_or(vec!["cc", "gcc", "clang"], |command| vec![command]);
-        if let Some((_, known)) = FOUND.iter().find(|(_, known)| candidates.contains(&known.command.as_str())) {
+        Self::among("CC", &["cc", "gcc", "clang"])
+    }
+
+    pub fn among(variable: &str, usual: &[&str]) -> Result<Arc<Self>, String> {
+        static FOUND: boxcar::Vec<(Vec<String>, Arc<Compiler>)> = boxcar::Vec::new();
+        let chosen = env::var(variable).ok().filter(|command| !command.trim().is_empty());
+        let candidates = chosen.as_deref().map_or(usual.to_vec(), |command| vec![command]);
+        if let Some((_, (_, known))) = FOUND.iter().find(|(_, (among, _))| *among == candidates) {
             return Ok(known.clone());
         }
         let found = candidates.iter().find_map(|&command| {
@@ -36,7 +40,7 @@ impl Compiler {
             Some(Arc::new(Self { command: command.into(), version: String::from_utf8_lossy(&answer.stdout).into() }))
         });
         let found = found.ok_or_else(|| format!("no C compiler was found (tried {})", candidates.join(", ")))?;
-        FOUND.push(found.clone());
+        FOUND.push((candidates.into_iter().map(String::from).collect(), found.clone()));
         Ok(found)
     }
 
@@ -50,10 +54,11 @@ impl Compiler {
                 .or_else(|error| cache.as_ref().and_then(|cache| open(bytes, cache.folder()).ok()).ok_or(error))
                 .map_err(|error| Error::Toolchain(format!("cannot load the compiled kernel (see TMPDIR): {error}")))
         };
-        cache::load_or_build(cache.as_ref(), &key, || self.compile(source, flags), load)
+        let remedy = "Set CC to a working gcc or clang, or run without one with SMALTI_TARGET=interp.";
+        cache::load_or_build(cache.as_ref(), &key, || self.compile(source, flags, remedy), load)
     }
 
-    fn compile(&self, source: &str, flags: &[&str]) -> Result<Vec<u8>> {
+    pub fn compile(&self, source: &str, flags: &[&str], remedy: &str) -> Result<Vec<u8>> {
         let attempt = || {
             let folder = tempfile::Builder::new().prefix("smalti-").tempdir()?;
             let (input, output) = (folder.path().join("kernel.c"), folder.path().join("kernel.so"));
@@ -66,7 +71,6 @@ impl Compiler {
             fs::read(output)
         };
         attempt().map_err(|error| {
-            let remedy = "Set CC to a working gcc or clang, or run without one with SMALTI_TARGET=interp.";
             Error::Toolchain(format!("`{}` did not compile the kernel: {error}\n{remedy}", self.command))
         })
     }

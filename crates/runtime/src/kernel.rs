@@ -33,12 +33,12 @@ type Variants = boxcar::Vec<Arc<Variant>>;
 impl Kernel {
     /// Checks and optimises `func`. Machine code is made for each kind of launch when the first arrives.
     pub fn new(func: Func, target: Target, options: Options) -> Result<Self> {
-        Self::prepare(func, target, options, matches!(target, Target::Cuda(_)))
+        Self::prepare(func, target, options, matches!(target, Target::Cuda(_)) && !target.is_amd())
     }
 
     /// A kernel whose listings on a simulator are those of the card. It keeps its inline PTX, which only a card runs.
     pub fn for_listing(func: Func, target: Target, options: Options) -> Result<Self> {
-        Self::prepare(func, target, options, true)
+        Self::prepare(func, target, options, !target.is_amd())
     }
 
     fn prepare(mut func: Func, target: Target, options: Options, keeps_assembly: bool) -> Result<Self> {

@@ -14,13 +14,13 @@ pub enum Target {
     /// The reference: the tile IR as written, without the optimiser.
     Interpreter,
     Cpu,
-    /// A simulated NVIDIA chip, on host memory. The seed orders its warps.
+    /// A simulated chip, on host memory. The seed orders its warps.
     Simulator {
         architecture: Architecture,
         multiprocessors: u32,
         seed: u64,
     },
-    /// The NVIDIA GPU with this number.
+    /// The GPU with this number. As in PyTorch, AMD's go by this name too.
     Cuda(u32),
 }
 
@@ -57,6 +57,10 @@ impl Target {
         })
     }
 
+    pub fn is_amd(self) -> bool {
+        matches!(self.chip(), Ok(Some(chip)) if chip.architecture.is_amd())
+    }
+
     /// Waits for all that was launched. Only GPUs run kernels after their launch has returned.
     pub fn synchronize(self) -> Result<()> {
         match self {
@@ -75,12 +79,10 @@ impl FromStr for Target {
             "cpu" => Ok(Self::Cpu),
             "interp" => Ok(Self::Interpreter),
             "cuda" => Ok(Self::Cuda(0)),
-            "sim:sm_80" => simulator(Architecture::Sm80),
-            "sim:sm_89" => simulator(Architecture::Sm89),
-            "sim:sm_90" => simulator(Architecture::Sm90),
+            _ if let Some(architecture) = name.strip_prefix("sim:").and_then(Architecture::named) => simulator(architecture),
             _ => name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda).ok_or_else(|| {
                 Error::Setting(format!(
-                    "unknown target `{name}`: use cpu, interp, sim:sm_80, sim:sm_89, sim:sm_90, cuda or cuda:N"
+                    "unknown target `{name}`: use cpu, interp, sim:sm_80, sim:sm_89, sim:sm_90, sim:gfx90a, sim:gfx942, cuda or cuda:N"
                 ))
             }),
         }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use smalti_gpu::Chip;
 use smalti_ir::launch::Launch;
 use smalti_ir::{Func, Op};
-use smalti_simt::{ptx, sim};
+use smalti_simt::{amd, ptx, sim};
 
 use crate::kernel::pointer_arguments;
-use crate::{DriverOptions, Error, Gpu, Options, Resources, Result, Stream, Target, catch_panics, cc, cuda};
+use crate::{DriverOptions, Error, Gpu, Options, Resources, Result, Stream, Target, catch_panics, cc, cuda, hip};
 
 /// Program ids are I32.
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32; 3];
@@ -33,7 +33,7 @@ pub struct Times {
     pub compiler: Duration,
     /// In the driver or the C compiler, or reading their work from the disk cache.
     pub toolchain: Duration,
-    /// Whether the machine code came from smalti's disk cache. A GPU's never does: its driver has its own.
+    /// Whether the machine code came from smalti's disk cache. An NVIDIA GPU's never does: its driver has its own.
     pub cached: bool,
 }
 
@@ -50,6 +50,7 @@ enum Code {
     Cpu(smalti_cpu::Compiled, cc::Library),
     Simulated(smalti_gpu::Compiled, sim::Config),
     Cuda(smalti_gpu::Compiled, cuda::Function),
+    Hip(smalti_gpu::Compiled, hip::Function),
 }
 
 impl Variant {
@@ -84,6 +85,16 @@ impl Variant {
                 config.seed = seed;
                 Code::Simulated(compiled, config)
             }
+            Target::Cuda(ordinal) if let Some(device) = &Gpu::get(ordinal)?.hip => {
+                let chip = Gpu::get(ordinal)?.chip()?;
+                let compiled = timed(&mut times.compiler, || smalti_gpu::compile(func, &chip, options, launch))?;
+                let source = timed(&mut times.compiler, || amd::print(&compiled.kernel));
+                let object = timed(&mut times.toolchain, || hip::code_object(&source, chip.architecture))?;
+                times.cached = object.cached;
+                let load = || hip::Function::load(device, &compiled.kernel, object.code, driver.cooperative);
+                let function = timed(&mut times.toolchain, load)?;
+                Code::Hip(compiled, function)
+            }
             Target::Cuda(ordinal) => {
                 let gpu = Gpu::get(ordinal)?;
                 let chip = gpu.chip()?;
@@ -101,7 +112,9 @@ impl Variant {
         match &self.code {
             Code::Interpreted(_) => true,
             Code::Cpu(compiled, _) => compiled.assumptions.admit(launch),
-            Code::Simulated(compiled, _) | Code::Cuda(compiled, _) => compiled.assumptions.admit(launch),
+            Code::Simulated(compiled, _) | Code::Cuda(compiled, _) | Code::Hip(compiled, _) => {
+                compiled.assumptions.admit(launch)
+            }
         }
     }
 
@@ -131,6 +144,9 @@ impl Variant {
                     sim::run(&compiled.kernel, grid, &arguments, &buffers, config)
                         .map_err(|fault| Error::Fault(fault.to_string()))
                 }
+                Code::Hip(_, function) => {
+                    within(launch.grid(), LARGEST_GPU_GRID).and_then(|_| function.launch(launch, stream))
+                }
                 Code::Cuda(compiled, function) => {
                     let grid = within(compiled.grid(launch), LARGEST_GPU_GRID)?;
                     function.launch(compiled, grid, launch, self.func.params.len(), stream)
@@ -142,7 +158,7 @@ impl Variant {
     /// Only a GPU runs all of a grid at once. Elsewhere, a program that waited for a later one would wait for ever.
     fn check_cooperation(&self, grid: [u32; 3]) -> Result<()> {
         let may_wait = || self.func.insts_within(self.func.body).iter().any(|&inst| self.func[inst].op == Op::While);
-        if matches!(self.code, Code::Cuda(..)) || grid == [1; 3] || !may_wait() {
+        if self.loaded().is_some() || grid == [1; 3] || !may_wait() {
             return Ok(());
         }
         Err(Error::Launch("a cooperative launch of a kernel with a `while` loop needs a GPU".into()))
@@ -155,7 +171,11 @@ impl Variant {
 
     /// What the driver made of it.
     pub fn loaded(&self) -> Option<Resources> {
-        if let Code::Cuda(_, function) = &self.code { Some(function.resources) } else { None }
+        match &self.code {
+            Code::Cuda(_, function) => Some(function.resources),
+            Code::Hip(_, function) => Some(function.resources),
+            _ => None,
+        }
     }
 
     /// Whether [`Variant::run`] may ask a launch for its allocations.
@@ -165,19 +185,21 @@ impl Variant {
 
     fn gpu_code(&self) -> Option<&smalti_gpu::Compiled> {
         match &self.code {
-            Code::Simulated(compiled, _) | Code::Cuda(compiled, _) => Some(compiled),
+            Code::Simulated(compiled, _) | Code::Cuda(compiled, _) | Code::Hip(compiled, _) => Some(compiled),
             Code::Interpreted(_) | Code::Cpu(..) => None,
         }
     }
 
     /// The kernel's text at `stage`, if it passes through that on its target.
     pub fn listing(&self, stage: Stage) -> Option<String> {
+        let for_amd = self.gpu_code().map(|code| &code.kernel).filter(|kernel| kernel.architecture.is_amd());
         match (stage, &self.code) {
             (Stage::Tile, _) => Some(self.func.to_string()),
             (Stage::Thread, _) => Some(self.gpu_code()?.kernel.to_string()),
+            (Stage::Ptx, _) if for_amd.is_some() => None,
             (Stage::Ptx, _) => Some(print(&self.gpu_code()?.kernel, self.driver)),
             (Stage::C, Code::Cpu(compiled, _)) => Some(compiled.source.clone()),
-            (Stage::C, _) => None,
+            (Stage::C, _) => for_amd.map(amd::print),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The instructions of the thread IR. Each is one PTX instruction, or a fixed idiom of a few.
+//! The instructions of the thread IR. Each is one instruction of the chip, or a fixed idiom of a few.
 //!
 //! Registers are untyped bits and may be assigned many times. Control flow is structured, and every branch is
 //! uniform over its warp: lanes differ only through an instruction's guard.
@@ -240,6 +240,13 @@ pub enum Op {
 
     /// `4 sums = (4 words of a, 2 of b, 4 addends)`: `mma.sync` of shape 16 x 8 x (32 bytes of K), in [`Wgmma`]'s types.
     Mma {
+        a: Scalar,
+        b: Scalar,
+    },
+    /// `4 sums = (words of a, as many of b, 4 addends)`: AMD's MFMA of shape 16 x 16. Lane `16 * part + line` gives
+    /// that part of the four along K, of a's row `line` and of b's column `line`. Its sums are the rows from `4 * part`
+    /// on, of column `line`. F32 is not rounded.
+    Mfma {
         a: Scalar,
         b: Scalar,
     },

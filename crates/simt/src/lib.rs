@@ -1,5 +1,6 @@
 //! The thread IR: what one GPU thread executes, as low as the hardware. It knows nothing of tiles.
 
+pub mod amd;
 mod architecture;
 mod ir;
 pub mod ptx;

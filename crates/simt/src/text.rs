@@ -156,6 +156,7 @@ impl Display for Op {
             Self::BulkWait { pending, reads_only } => {
                 write!(f, "bulk_wait{}.{pending}", if reads_only { ".reads" } else { "" })
             }
+            Self::Mfma { a, b } => write!(f, "mfma.{}.{}", snake(a), snake(b)),
             Self::Wgmma(mma) => {
                 let mark = |transposed| if transposed { "^T" } else { "" };
                 let (a, b) = (snake(mma.a), snake(mma.b));

@@ -30,8 +30,9 @@ fn require(holds: bool, rule: &str) -> Check {
 }
 
 fn check_header(kernel: &Kernel) -> Check {
-    let threads = kernel.threads;
-    require((32..=1024).contains(&threads) && threads.is_multiple_of(32), "a block has 1 to 32 whole warps")?;
+    let (threads, lanes) = (kernel.threads, kernel.architecture.lanes());
+    require((1..=1024).contains(&threads) && threads.is_multiple_of(lanes), "a block has 1 to 32 whole warps")?;
+    require(!kernel.architecture.is_amd() || kernel.shared_bytes <= 64 << 10, "a block has at most 64 KiB of LDS")?;
     let largest = if kernel.architecture == Architecture::Sm90 { LARGEST_CLUSTER } else { 1 };
     require((1..=largest).contains(&kernel.cluster), "a cluster has 1 to 8 blocks on Hopper, and 1 elsewhere")?;
     require(kernel.shared_bytes <= MAX_SHARED_BYTES, "a block has at most 227 KiB of shared memory")?;
@@ -176,6 +177,12 @@ fn signature(kernel: &Kernel, inst: &Inst) -> Check<(Classes, Classes)> {
             Ok((outputs, inst.inputs.iter().map(class).collect::<Check<_>>()?))
         }
         Op::Mma { .. } => fixed(&[B32; 4], &[B32; 10]),
+        Op::Mfma { a, .. } => fixed(&[B32; 4], &[B32; 8][..4 + 2 * kernel.architecture.mfma_words(a) as usize]),
+        Op::BarrierSync if kernel.architecture.is_amd() => {
+            let whole_block = [0, kernel.threads.into()].map(Operand::Imm);
+            require(inst.inputs[..] == whole_block && inst.guard.is_none(), "the one barrier is the whole block's")?;
+            effect(&[B32; 2])
+        }
         Op::BarrierSync | Op::BarrierVote | Op::BarrierArrive => {
             require(!matches!(inst.inputs.first(), Some(Operand::Imm(16..))), "barriers are numbered 0 to 15")?;
             if let Some(&Operand::Imm(threads)) = inst.inputs.get(1) {
@@ -272,9 +279,14 @@ fn exists(op: Op) -> bool {
         Op::Atomic { op: AtomicOp::CompareExchange, ty, .. } => int(ty),
         Op::Atomic { ty, .. } => long(ty),
         Op::CopyAsync { bytes } => matches!(bytes, 4 | 8 | 16),
-        Op::Mma { a, b } => (a.is_fp8() && b.is_fp8()) || (a == b && matches!(a, F16 | BF16 | F32 | Scalar::I8)),
+        Op::Mma { a, b } | Op::Mfma { a, b } => {
+            (a.is_fp8() && b.is_fp8()) || (a == b && matches!(a, F16 | BF16 | F32 | Scalar::I8))
+        }
         Op::Wgmma(Wgmma { n, a, b, a_transposed, b_transposed }) => {
-            exists(Op::Mma { a, b }) && Wgmma::has_width(a, n) && (half(a) || !(a_transposed || b_transposed))
+            Architecture::Sm90.has(Op::Mma { a, b })
+                && exists(Op::Mma { a, b })
+                && Wgmma::has_width(a, n)
+                && (half(a) || !(a_transposed || b_transposed))
         }
         Op::GrowRegisters(count) | Op::ShrinkRegisters(count) => (24..=256).contains(&count) && count.is_multiple_of(8),
         _ => true,

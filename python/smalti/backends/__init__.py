@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .compiler import BaseBackend, CPUBackend, CUDABackend
-from .driver import CPUDriver, CudaDriver, DriverBase
+from .compiler import BaseBackend, CPUBackend, CUDABackend, HIPBackend
+from .driver import CPUDriver, CudaDriver, DriverBase, HIPDriver
 
 __all__ = ["Backend", "BaseBackend", "DriverBase", "backends"]
 
@@ -13,4 +13,4 @@ class Backend(NamedTuple):
     driver: type[DriverBase]
 
 
-backends = {"nvidia": Backend(CUDABackend, CudaDriver), "cpu": Backend(CPUBackend, CPUDriver)}
+backends = {"nvidia": Backend(CUDABackend, CudaDriver), "amd": Backend(HIPBackend, HIPDriver), "cpu": Backend(CPUBackend, CPUDriver)}

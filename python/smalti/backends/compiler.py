@@ -11,7 +11,7 @@ from .. import _native, knobs
 
 @dataclass(frozen=True)
 class GPUTarget:
-    """`backend` is "cuda", with an `arch` such as 90, or "cpu"."""
+    """`backend` is "cuda", with an `arch` such as 90, "hip", with one such as "gfx942", or "cpu"."""
 
     backend: str
     arch: int | str
@@ -72,6 +72,10 @@ class BaseBackend:
 
 class CUDABackend(BaseBackend):
     name = "cuda"
+
+
+class HIPBackend(BaseBackend):
+    name = "hip"
 
 
 class CPUBackend(BaseBackend):

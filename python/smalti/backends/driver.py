@@ -52,9 +52,7 @@ class CudaDriver(DriverBase):
 
     @classmethod
     def is_active(cls) -> bool:
-        # PyTorch can tell without starting the driver, which a forked process must not do.
-        torch = sys.modules.get("torch")
-        return bool(torch.cuda.is_available() and not torch.version.hip) if torch else _native.gpu_count() > 0
+        return _vendor() == "cuda"
 
     def get_current_device(self) -> int:
         return _native.current_gpu() or 0
@@ -83,6 +81,24 @@ class CudaDriver(DriverBase):
         return self.get_current_device() if device is None else device
 
 
+class HIPDriver(CudaDriver):
+    """PyTorch calls AMD's devices "cuda" too."""
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return _vendor() == "hip"
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("hip", _native.gpu_processor(self.get_current_device()), 64)
+
+
+def _vendor() -> str | None:
+    # PyTorch can tell without starting the driver, which a forked process must not do.
+    if torch := sys.modules.get("torch"):
+        return ("hip" if torch.version.hip else "cuda") if torch.cuda.is_available() else None
+    return ("hip" if _native.gpu_processor(0).startswith("gfx") else "cuda") if _native.gpu_count() else None
+
+
 class CPUDriver(DriverBase):
     """For all the targets that run on host arrays."""
 
@@ -91,7 +107,7 @@ class CPUDriver(DriverBase):
     @classmethod
     def is_active(cls) -> bool:
         # Libraries take it as a broken installation if two drivers are active. This one can still be chosen.
-        return not CudaDriver.is_active()
+        return not CudaDriver.is_active() and not HIPDriver.is_active()
 
     def get_current_device(self) -> int:
         return 0

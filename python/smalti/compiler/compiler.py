@@ -192,6 +192,8 @@ class CompiledKernel:
             return os.environ.get("SMALTI_TARGET") or "cpu"
         if load and _native.gpu_count():
             return f"cuda:{_native.current_gpu() or 0}"
+        if self._asked_for.backend == "hip":
+            return f"sim:{self._asked_for.arch}"
         if (arch := int(self._asked_for.arch)) < 80:
             raise DeviceError(f"smalti needs sm_80 (Ampere) or later, not sm_{arch}")
         return f"sim:sm_{90 if arch == 90 else 89 if arch >= 89 else 80}"
@@ -292,6 +294,8 @@ class CompiledKernel:
 
 def _described(target: str) -> GPUTarget:
     kind, _, which = target.partition(":")
+    if kind == "cuda" and (processor := _native.gpu_processor(int(which))).startswith("gfx"):
+        return GPUTarget("hip", processor, 64)
     if kind == "cuda":
         return GPUTarget("cuda", _native.gpu_properties(int(which))["capability"], 32)
     return GPUTarget("cpu", os.uname().machine, 32)
@@ -301,7 +305,7 @@ def make_backend(target: GPUTarget) -> BaseBackend:
     for backend in backends.values():
         if backend.compiler.supports_target(target):
             return backend.compiler(target)
-    raise ValueError(f"there is no back end {target.backend!r}: smalti has 'cuda' and 'cpu'")
+    raise ValueError(f"there is no back end {target.backend!r}: smalti has 'cuda', 'hip' and 'cpu'")
 
 
 def compile(

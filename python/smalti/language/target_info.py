@@ -22,7 +22,12 @@ def cuda_capability_geq(major: int, minor: int = 0) -> bool:
 
 
 def is_hip() -> bool:
-    return False
+    return bool(current_target().backend == "hip")
 
 
-is_hip_cdna3 = is_hip_cdna4 = is_hip
+def is_hip_cdna3() -> bool:
+    return bool(current_target().arch == "gfx942")
+
+
+def is_hip_cdna4() -> bool:
+    return bool(current_target().arch == "gfx950")

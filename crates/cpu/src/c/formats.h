@@ -52,6 +52,40 @@ INLINE $T from_e4m3_$T($U b) {
 //@ to_e4m3
 INLINE $U to_e4m3_$T($T x) { return to_format_$T(x, 8, 3, 7, 0x7e); }
 
+// AMD's formats have their one NaN in the place of -0. A denormal is counted in the format's least steps.
+//@ from_fnuz
+INLINE $T from_fnuz_$T($U b, u32 fraction, u32 bias) {
+  $I size = ($I)(b & 0x7f);
+  $U normal = (($U)size << (23 - fraction)) + ((127 - bias) << 23);
+  $U denormal = bits_$T(convert_$T(size) * as_f32((128 - bias - fraction) << 23));
+  $U r = select_$U(holds_$U(size < (i32)(1 << fraction)), denormal, normal) | (b & 0x80) << 24;
+  return as_$T(select_$U(holds_$U(b == 0x80), splat_$U(0x7fc00000), r));
+}
+
+//@ to_fnuz
+INLINE $U to_fnuz_$T($T x, u32 fraction, u32 bias) {
+  $U r = to_format_$T(x, 8, fraction, bias, 0x7f);
+  return select_$U(holds_$U(x != x), splat_$U(0x80), select_$U(holds_$U(r == 0x80), splat_$U(0), r));
+}
+
+//@ from_e4m3fnuz
+INLINE $T from_e4m3fnuz_$T($U b) { return from_fnuz_$T(b, 3, 8); }
+
+//@ to_e4m3fnuz
+INLINE $U to_e4m3fnuz_$T($T x) { return to_fnuz_$T(x, 3, 8); }
+
+//@ load_e4m3fnuz
+INLINE $T load_e4m3fnuz_$T(const void *p) { return from_e4m3fnuz_$T(load_u8$x(p)); }
+
+//@ from_e5m2fnuz
+INLINE $T from_e5m2fnuz_$T($U b) { return from_fnuz_$T(b, 2, 16); }
+
+//@ to_e5m2fnuz
+INLINE $U to_e5m2fnuz_$T($T x) { return to_fnuz_$T(x, 2, 16); }
+
+//@ load_e5m2fnuz
+INLINE $T load_e5m2fnuz_$T(const void *p) { return from_e5m2fnuz_$T(load_u8$x(p)); }
+
 // Loads that widen. They stay in 16-bit lanes up to the conversion, which saves packing.
 //@ load_bf16
 INLINE $T load_bf16_$T(const void *p) { return from_bf16_$T(load_u16$x(p)); }

@@ -70,6 +70,8 @@ impl Lanes {
             Scalar::BF16 => Some("bf16"),
             Scalar::F8E4M3 => Some("e4m3"),
             Scalar::F8E5M2 => Some("e5m2"),
+            Scalar::F8E4M3Fnuz => Some("e4m3fnuz"),
+            Scalar::F8E5M2Fnuz => Some("e5m2fnuz"),
             _ => None,
         }
     }

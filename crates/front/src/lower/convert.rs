@@ -12,9 +12,7 @@ use crate::{DType, Diagnostic, limits};
 pub fn scalar_of(dtype: DType) -> Result<Scalar> {
     // The IR holds this one as a byte, which the prelude converts.
     let byte = (dtype == DType::FP8E4B15).then_some(Scalar::I8);
-    dtype.scalar().or(byte).ok_or_else(|| {
-        Diagnostic::unsupported(format_args!("the type {dtype}")).help("use tl.float8e4nv or tl.float8e5")
-    })
+    dtype.scalar().or(byte).ok_or_else(|| Diagnostic::unsupported(format_args!("the type {dtype}")))
 }
 
 pub fn check_shape(sizes: impl IntoIterator<Item = i128>) -> Result<Shape> {

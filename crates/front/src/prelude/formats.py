@@ -11,6 +11,9 @@ def _toward_zero(x, dtype):
     if dtype == tl.float8e5:
         # Rounding to nearest saturates.
         bits = tl.where(tl.abs(x) == float("inf"), bits & 0x80 | 0x7C, bits)
+    if dtype == tl.float8e4b8 or dtype == tl.float8e5b16:
+        # A step back from the least negative number would be NaN.
+        bits = tl.where((bits == 0x80) & (x == x), 0, bits)
     return bits.to(dtype, bitcast=True)
 
 

@@ -22,7 +22,6 @@ fn mistakes() {
         "size = 16\ntl.arange(0, size)",
         "i & 0xFFFFFFFF",
         "tl.sigmoid(tl.load(p))",
-        "i.to(tl.float8e4b8)",
         "kernel(p, n)",
     ];
     insta::assert_snapshot!(bodies.map(|body| refusal(body).to_string()).join("\n\n"));

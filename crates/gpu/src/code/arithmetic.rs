@@ -227,7 +227,11 @@ impl Code {
                 let half = self.widen_fp8(from, x);
                 self.float_cast(F16, to, half)
             }
-            (F32, F8E4M3 | F8E5M2, _) if !self.has(Op::NarrowPair(to)) => self.narrow_to_fp8_by_bits(to, x),
+            (F8E4M3Fnuz | F8E5M2Fnuz, ..) => {
+                let single = self.widen_fnuz(from, x);
+                self.float_cast(F32, to, single)
+            }
+            (F32, ..) if to.is_fp8() && !self.has(Op::NarrowPair(to)) => self.narrow_to_fp8_by_bits(to, x),
             (F32, F8E4M3 | F8E5M2, _) => self.pure(Op::NarrowPair(to), &[x, Imm(0)], RegClass::B16),
             (F64, ..) if to.is_fp8() || !self.has(Op::Cast(CastOp::Float, from, to)) => {
                 // Rounding to odd keeps what the second rounding needs to know.

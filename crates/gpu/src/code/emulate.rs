@@ -1,4 +1,4 @@
-//! What Hopper does in one instruction, and earlier cards in several.
+//! What Hopper does in one instruction, and other cards in several.
 
 use smalti_num::{AtomicOp, BinaryOp, CompareOp, MemoryOrder, MemoryScope, Scalar, UnaryOp};
 use smalti_simt::{Op, Operand, RegClass, ShuffleMode, Space};
@@ -10,7 +10,12 @@ use Scalar::*;
 
 /// The bits of the fraction, the exponent's bias and the largest finite value.
 fn format_of(fp8: Scalar) -> (u32, u32, f64) {
-    if fp8 == F8E4M3 { (3, 7, 448.0) } else { (2, 15, 57344.0) }
+    match fp8 {
+        F8E4M3 => (3, 7, 448.0),
+        F8E4M3Fnuz => (3, 8, 240.0),
+        F8E5M2Fnuz => (2, 16, 57344.0),
+        _ => (2, 15, 57344.0),
+    }
 }
 
 impl Code {
@@ -37,6 +42,18 @@ impl Code {
         self.select(RegClass::B16, is_nan, imm(0x7fff), rebiased)
     }
 
+    /// One of AMD's FP8 as an F32.
+    pub(super) fn widen_fnuz(&mut self, ty: Scalar, byte: Operand) -> Operand {
+        let ((fraction, bias, _), byte) = (format_of(ty), self.extend(false, I8, byte));
+        let [sign, magnitude] = [(0x80, 24), (0x7f, 23 - fraction)].map(|(mask, by)| {
+            let field = self.int(And, I32, byte, imm(mask));
+            self.int(Shl, I32, field, imm(by))
+        });
+        let (signed, is_nan) = (self.int(Or, I32, sign, magnitude), self.equals(byte, 0x80));
+        let rebiased = self.binary(FMul, F32, signed, imm((254 - bias) << 23));
+        self.select(RegClass::B32, is_nan, real(F32, f64::NAN), rebiased)
+    }
+
     /// An F32 as an FP8, to nearest even and saturated.
     pub(super) fn narrow_to_fp8_by_bits(&mut self, ty: Scalar, x: Operand) -> Operand {
         let (fraction, bias, largest) = format_of(ty);
@@ -51,9 +68,13 @@ impl Code {
         let rebiased = self.binary(FMul, F32, rounded, imm(bias << 23));
         let bits = self.int(LShr, I32, rebiased, imm(23 - fraction));
         let top = self.int(LShr, I32, x, imm(24));
-        let sign = self.int(And, I32, top, imm(0x80));
+        let mut sign = self.int(And, I32, top, imm(0x80));
+        if ty.is_fnuz() {
+            let is_zero = self.equals(bits, 0);
+            sign = self.select(RegClass::B32, is_zero, imm(0), sign);
+        }
         let (signed, is_nan) = (self.int(Or, I32, bits, sign), self.test(CompareOp::FNe, F32, x, x));
-        let byte = self.select(RegClass::B32, is_nan, imm(0x7f), signed);
+        let byte = self.select(RegClass::B32, is_nan, real(ty, f64::NAN), signed);
         self.truncate(I8, byte)
     }
 
@@ -76,7 +97,7 @@ impl Code {
         self.emit(tries, exchange, &[seen], &[address, expected, sum]);
         let failed = self.test(CompareOp::Ne, I16, Operand::Reg(seen), expected);
         self.assign(is_pending, failed);
-        let any_failed = (0..5).fold(failed, |any, digit| {
+        let any_failed = (0..self.architecture.lanes().ilog2()).fold(failed, |any, digit| {
             let other = self.shuffle(ShuffleMode::Butterfly, I1, any, imm(1 << digit));
             self.logic(Or, any, other)
         });

@@ -10,9 +10,6 @@ use super::Lower;
 use crate::code::{Code, TRUE, Words, imm, plain};
 use crate::layout::row_major;
 
-/// Operands that take more than this together go a part of K at a time.
-const MOST_OPERAND_BYTES: usize = 96 * 1024;
-
 impl Lower<'_> {
     pub(super) fn plain_dot(&mut self, inst: Inst) {
         let (func, data) = (self.func, &self.func[inst]);
@@ -25,7 +22,7 @@ impl Lower<'_> {
         let depth = parts[0].shape[k_axes[0]];
         let bytes = |ty: &Type| ty.elements() * ty.elem.bytes() as usize;
         // A part keeps whole runs of 16 elements.
-        while parts.iter().map(bytes).sum::<usize>() > MOST_OPERAND_BYTES
+        while parts.iter().map(bytes).sum::<usize>() > self.operand_bytes() as usize
             && parts[0].shape[k_axes[0]].is_multiple_of(32)
         {
             (0..2).for_each(|side| parts[side].shape[k_axes[side]] /= 2);

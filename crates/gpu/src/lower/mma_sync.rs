@@ -9,7 +9,7 @@ use smalti_simt::{self as simt, Operand, Reg, RegClass, Space};
 use super::Lower;
 use super::operands::{Input, Resident};
 use crate::code::{TRUE, Words, imm};
-use crate::plan::mma::{GROUP_THREADS, SLAB_ROWS, STEP_BYTES};
+use crate::plan::mma::{GROUP_WARPS, SLAB_ROWS, STEP_BYTES};
 
 impl Lower<'_> {
     pub(super) fn issue_mmas(
@@ -25,7 +25,7 @@ impl Lower<'_> {
         let Input::Shared(b) = b else { unreachable!("only the left operand stays in registers") };
         let [top, left] = self.group_origin(mma);
         let warp = self.code.quotient(self.thread, self.plan.team.lanes);
-        let warp = self.code.remainder(warp, GROUP_THREADS / self.plan.team.lanes);
+        let warp = self.code.remainder(warp, GROUP_WARPS);
         let top = self.code.scale_add(warp, 16, top);
         let depth = STEP_BYTES / types[0].bytes();
         let steps = mma.shape.k / depth;

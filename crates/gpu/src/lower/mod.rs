@@ -11,6 +11,7 @@ mod dot;
 mod epilogue;
 mod gather;
 mod kernel;
+mod mfma;
 mod mma_sync;
 mod operands;
 mod persistent;
@@ -167,6 +168,7 @@ impl Lower<'_> {
             Op::Store(_) if self.plan.stores.contains_key(&inst) => self.tma_store(inst),
             Op::Store(hints) => self.store(inst, hints),
             Op::Atomic { op, order, scope } => self.atomic(inst, op, order, scope),
+            Op::Dot(_) if self.plan.dots.contains_key(&inst) && self.plan.architecture.is_amd() => self.mfma(inst),
             Op::Dot(_) if self.plan.dots.contains_key(&inst) => self.wgmma(inst),
             Op::Dot(_) => self.plain_dot(inst),
             Op::Reduce { axis } => self.reduce(inst, axis.into()),

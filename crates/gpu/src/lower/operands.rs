@@ -74,7 +74,7 @@ impl Lower<'_> {
     }
 
     /// The layout of an operand's fragments, if it stays in registers.
-    fn fragment_layout(&self, dot: Inst, side: usize) -> Option<Layout> {
+    pub(super) fn fragment_layout(&self, dot: Inst, side: usize) -> Option<Layout> {
         let (value, layout) = (self.func[dot].args[side], self.plan.dots[&dot].fragment_layout()?);
         let source = mma::source(self.func, dot, side).value;
         let is_there =
@@ -82,7 +82,7 @@ impl Lower<'_> {
         (side == 0 && is_there).then_some(layout)
     }
 
-    fn fragments(&mut self, dot: Inst, layout: &Layout) -> Vec<Operand> {
+    pub(super) fn fragments(&mut self, dot: Inst, layout: &Layout) -> Vec<Operand> {
         let value = self.func[dot].args[0];
         // A WGMMA owns its fragments until it is done, so it gets copies of any that other work may read meanwhile.
         let is_shared = self
@@ -134,7 +134,7 @@ impl Lower<'_> {
             }
             if let Some(layout) = self.fragment_layout(dot, side) {
                 self.fragments(dot, &layout);
-            } else {
+            } else if !plan.architecture.is_amd() {
                 let resident = self.stage(dot, side);
                 resident.scratch.iter().for_each(|range| self.touch_scratch(range, false));
                 self.staged.insert((dot, side), resident);

@@ -40,6 +40,11 @@ impl Lower<'_> {
         self.code.touch(Touch { place: Place::Scratch(range.clone()), writes, stripe: None });
     }
 
+    /// Operands of a dot that take more than this together go a part of K at a time.
+    pub(super) fn operand_bytes(&self) -> u32 {
+        if self.plan.architecture.is_amd() { 48 * 1024 } else { 96 * 1024 }
+    }
+
     /// The most that one exchange takes. Rings want the rest.
     pub(super) fn exchange_bytes(&self) -> u32 {
         if self.plan.is_specialised() { 16 * 1024 } else { 32 * 1024 }

@@ -13,7 +13,7 @@ use super::operands::{Input, Resident};
 use super::rings::Slot;
 use super::{Lower, Regs, Role, barrier};
 use crate::code::{FALSE, TRUE, imm};
-use crate::plan::mma::{GROUP_THREADS, Mma, SLAB_ROWS, STEP_BYTES};
+use crate::plan::mma::{GROUP_THREADS, GROUP_WARPS, Mma, SLAB_ROWS, STEP_BYTES};
 
 /// A committed group of WGMMAs.
 pub struct Flight {
@@ -161,7 +161,7 @@ impl Lower<'_> {
         match self.role {
             // The producer is the first warp of its warpgroup, and the storers follow it.
             Role::Storer => self.code.int(BinaryOp::Sub, Scalar::I32, self.warp, imm(1)),
-            _ => self.code.quotient(self.warp, GROUP_THREADS / self.plan.team.lanes),
+            _ => self.code.quotient(self.warp, GROUP_WARPS),
         }
     }
 

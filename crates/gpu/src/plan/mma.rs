@@ -2,11 +2,16 @@
 
 use smalti_ir::{DotPrecision, Func, Inst, Op, Scalar, Value};
 
+use smalti_simt::Architecture;
+
 use crate::Options;
 use crate::layout::{Digit, Layout, digits};
 use crate::options::Feature;
 use crate::panels::Panels;
+use crate::structure::Structure;
 
+pub const GROUP_WARPS: u32 = 4;
+/// On NVIDIA's chips.
 pub const GROUP_THREADS: u32 = 128;
 /// The rows of one WGMMA.
 pub const SLAB_ROWS: u32 = 64;
@@ -25,14 +30,15 @@ pub struct DotShape {
     pub elem: Scalar,
 }
 
-/// The shape of a dot that WGMMA can do, or why it cannot.
-pub fn tensor_core_shape(func: &Func, dot: Inst) -> Result<DotShape, String> {
+/// The shape of a dot that the tensor cores can do, or why they cannot.
+pub fn tensor_core_shape(func: &Func, dot: Inst, architecture: Architecture) -> Result<DotShape, String> {
     let (a, acc) = (func.ty(func[dot].args[0]), func.ty(func[dot].args[2]));
     let (&[m, k], &[_, n]) = (a.shape.as_slice(), acc.shape.as_slice()) else {
         return Err("the dot has a batch axis".into());
     };
     let columns = match (a.elem, &func[dot].op) {
         (Scalar::F64, _) => return Err("they are not used for float64".into()),
+        _ if architecture.is_amd() => 16,
         (Scalar::F32, Op::Dot(DotPrecision::Ieee)) => return Err("the precision is \"ieee\"".into()),
         (_, _) if n > 256 => SPLIT_COLUMNS,
         (Scalar::I8, _) => 16,
@@ -68,7 +74,7 @@ pub fn warpgroups(func: &Func, dots: &[(Inst, DotShape)], options: &Options) -> 
     }
 }
 
-/// One dot on WGMMA.
+/// One dot on the tensor cores.
 #[derive(Clone, Debug)]
 pub struct Mma {
     pub shape: DotShape,
@@ -80,11 +86,13 @@ pub struct Mma {
     pub columns: u32,
     /// The columns of one instruction.
     pub width: u32,
+    /// The columns that the lanes of a warp cover together.
+    block: u32,
     pub layout: Layout,
 }
 
 impl Mma {
-    pub fn new(shape: DotShape, groups: u32, splits_columns: bool) -> Self {
+    pub fn new(shape: DotShape, architecture: Architecture, groups: u32, splits_columns: bool) -> Self {
         let all_slabs = shape.m.div_ceil(SLAB_ROWS);
         let by_columns = splits_columns && shape.n.is_multiple_of(groups * SPLIT_COLUMNS);
         let row_groups = if all_slabs > 1 && !by_columns { groups } else { 1 };
@@ -93,12 +101,17 @@ impl Mma {
         let (slabs, columns) = (all_slabs.div_ceil(row_groups), shape.n / column_groups);
         let width = [256, 192, 128, 64].into_iter().find(|&width| columns > 256 && columns.is_multiple_of(width));
 
-        // A thread holds pairs of columns, in rows 8 apart, in every block of 8 columns.
         let along = |axis, size, stride| digits(size, Some(axis), stride);
-        let registers = [along(1, 2, 1), along(0, 2, 8), along(1, columns / 8, 8), along(0, slabs, SLAB_ROWS)];
+        let (block, within_block, lanes) = if architecture.is_amd() {
+            // A lane holds four neighbours of one row, which are the sums of an MFMA whose operands have swapped sides.
+            (16, along(1, 4, 1), [along(0, 16, 1), along(1, 4, 4)])
+        } else {
+            // A lane holds a pair of columns, in two rows that are 8 apart.
+            (8, [along(1, 2, 1), along(0, 2, 8)].concat(), [along(1, 4, 2), along(0, 8, 1)])
+        };
+        let registers = [within_block, along(1, columns / block, block), along(0, slabs, SLAB_ROWS)];
         let threads = [
-            along(1, 4, 2),
-            along(0, 8, 1),
+            lanes.concat(),
             along(0, 4, 16),
             along(0, row_groups, slabs * SLAB_ROWS),
             along(1, column_groups, columns),
@@ -106,7 +119,7 @@ impl Mma {
         ];
         let layout =
             Layout { shape: [shape.m, shape.n][..].into(), registers: registers.concat(), threads: threads.concat() };
-        Self { shape, row_groups, column_groups, slabs, columns, width: width.unwrap_or(columns), layout }
+        Self { shape, row_groups, column_groups, slabs, columns, width: width.unwrap_or(columns), block, layout }
     }
 
     pub fn padded_rows(&self) -> u32 {
@@ -116,13 +129,14 @@ impl Mma {
     /// The layout in which registers can be the left operand: that of an accumulator K wide. For types that are not
     /// 16 bits wide the two differ, and the operand goes through shared memory.
     pub fn fragment_layout(&self) -> Option<Layout> {
-        let is_split = |digit: &Digit| digit.is_on(1) && digit.stride >= 8;
+        (self.shape.elem.bytes() == 2).then_some(())?;
+        let is_split = |digit: &Digit| digit.is_on(1) && digit.stride >= self.block;
         let threads = self.layout.threads.iter().map(|d| if is_split(d) { digits(d.size, None, 0)[0] } else { *d });
         let mut registers = self.layout.registers[..2].to_vec();
-        registers.extend(digits(self.shape.k / 8, Some(1), 8));
+        registers.extend(digits(self.shape.k / self.block, Some(1), self.block));
         registers.extend(digits(self.slabs, Some(0), SLAB_ROWS));
         let shape = [self.shape.m, self.shape.k][..].into();
-        (self.shape.elem.bytes() == 2).then(|| Layout { shape, registers, threads: threads.collect() })
+        Some(Layout { shape, registers, threads: threads.collect() })
     }
 
     /// Whether WGMMA can read operand `side` from `panels`, where `k_axis` is the tile's axis along K.
@@ -142,7 +156,24 @@ pub struct Source {
 }
 
 pub fn source(func: &Func, dot: Inst, side: usize) -> Source {
-    let mut source = Source { value: func[dot].args[side], k_axis: 1 - side };
+    behind(func, Source { value: func[dot].args[side], k_axis: 1 - side })
+}
+
+/// The load that brings an operand anew for each run of its dot, perhaps a trip ahead or in another type, and the value
+/// in which it arrives.
+pub fn stream(structure: &Structure, dot: Inst, side: usize) -> Option<(Inst, Source)> {
+    let (func, mut source) = (structure.func, source(structure.func, dot, side));
+    while let Some(cast) = func.producer(source.value).filter(|inst| matches!(inst.op, Op::Cast(_))) {
+        source = behind(func, Source { value: cast.args[0], ..source });
+    }
+    let carried = structure.carrier(source.value).map(|(outer, index)| structure.tied(outer, index));
+    let mut definers = carried.unwrap_or_else(|| vec![source.value]).into_iter().filter_map(|it| structure.definer(it));
+    let is_fresh =
+        |&inst: &Inst| matches!(func[inst].op, Op::Load(_)) && structure.block_of(inst) == structure.block_of(dot);
+    Some((definers.find(is_fresh)?, source))
+}
+
+fn behind(func: &Func, mut source: Source) -> Source {
     while let Some(inst) = func.producer(source.value).filter(|inst| inst.op.is_rearrangement()) {
         let (from, to) = (&func.ty(inst.args[0]).shape, &func.ty(source.value).shape);
         let long =

@@ -17,6 +17,7 @@ use smalti_ir::{BinaryOp, Func, Inst, Op, Value};
 use smalti_opt::facts::AxisFacts;
 use smalti_opt::poly::Poly;
 use smalti_opt::view::Views;
+use smalti_simt::Architecture;
 
 use self::alias::Access;
 use self::channels::{Channel, Ring, RingLoad};
@@ -24,7 +25,7 @@ use self::epilogue::TmaStore;
 use self::grid::Variation;
 use self::layouts::Layouts;
 use self::memory::Demand;
-use self::mma::{DotShape, GROUP_THREADS, Mma};
+use self::mma::{DotShape, GROUP_WARPS, Mma};
 use self::split::Split;
 use crate::launch::{MapRecipe, Persistence};
 use crate::layout::{Layout, Team};
@@ -34,9 +35,10 @@ use crate::{Chip, Options, Remark};
 
 /// A tile with more elements than this for each thread gets more warps than the hint asks for.
 const MOST_ELEMENTS_EACH: usize = 128;
-const MOST_WARPS: u32 = 32;
+const MOST_THREADS: u32 = 1024;
 
 pub struct Plan {
+    pub architecture: Architecture,
     /// The threads that compute. With channels, a producer warpgroup follows them.
     pub team: Team,
     pub dots: FxHashMap<Inst, Mma>,
@@ -76,11 +78,10 @@ struct Planner<'a, 'launch> {
     remarks: Vec<Remark>,
 }
 
-/// The dots that run on WGMMA.
-pub fn tensor_core_dots(func: &Func, options: &Options) -> Vec<(Inst, DotShape)> {
+pub fn tensor_core_dots(func: &Func, architecture: Architecture, options: &Options) -> Vec<(Inst, DotShape)> {
     let dots = func.insts_within(func.body).into_iter().filter(|&inst| matches!(func[inst].op, Op::Dot(_)));
     let dots = dots.filter(|_| options.allows(Feature::TensorCores));
-    dots.filter_map(|dot| Some((dot, mma::tensor_core_shape(func, dot).ok()?))).collect()
+    dots.filter_map(|dot| Some((dot, mma::tensor_core_shape(func, dot, architecture).ok()?))).collect()
 }
 
 impl Plan {
@@ -93,9 +94,9 @@ impl Plan {
         oracle: &mut Oracle,
     ) -> Self {
         let func = structure.func;
-        let shapes = tensor_core_dots(func, options);
+        let shapes = tensor_core_dots(func, chip.architecture, options);
         let team = team(structure, chip, options, &shapes);
-        let groups = team.threads() / GROUP_THREADS;
+        let groups = team.warps / GROUP_WARPS;
         let is_hopper = options.allows(Feature::Hopper);
         // A warp that loads its own operands loads the least for a square patch. Chained dots need whole rows.
         let splits_columns = !is_hopper && shapes.len() == 1;
@@ -107,18 +108,21 @@ impl Plan {
             views: Views::of(func),
             facts: AxisFacts::of(func),
             accesses: alias::accesses(structure),
-            dots: shapes.iter().map(|&(dot, shape)| (dot, Mma::new(shape, groups, splits_columns))).collect(),
+            dots: shapes
+                .iter()
+                .map(|&(dot, shape)| (dot, Mma::new(shape, chip.architecture, groups, splits_columns)))
+                .collect(),
             maps: Vec::new(),
             remarks: Vec::new(),
         };
         for &dot in structure.insts.iter().filter(|&&inst| matches!(func[inst].op, Op::Dot(_))) {
-            if let Err(why) = mma::tensor_core_shape(func, dot) {
+            if let Err(why) = mma::tensor_core_shape(func, dot, chip.architecture) {
                 planner.remark(dot, format!("no tensor cores: {why}"));
             }
         }
         let specialises = !shapes.is_empty() && options.allows(Feature::WarpSpecialization);
         let (channels, rings) = if specialises { planner.channels() } else { Default::default() };
-        let layouts = planner.layouts(team, &channels);
+        let layouts = planner.layouts(team, chip.architecture, &channels);
         let split = shapes.first().filter(|_| options.split > 1).and_then(|&(dot, _)| {
             let split = if channels.is_empty() { Err("no load is pipelined") } else { planner.split(dot) };
             split.map_err(|why| planner.remark(dot, format!("K is not split: {why}"))).ok()
@@ -157,6 +161,7 @@ impl Plan {
         let keeps_in_flight = options.allows(Feature::InFlight);
         let Planner { facts, accesses, dots, maps, remarks, .. } = planner;
         Self {
+            architecture: chip.architecture,
             team,
             dots,
             layouts,
@@ -180,7 +185,7 @@ impl Plan {
     }
 
     pub fn groups(&self) -> u32 {
-        self.team.threads() / GROUP_THREADS
+        self.team.warps / GROUP_WARPS
     }
 
     pub fn cluster(&self) -> u32 {
@@ -225,9 +230,9 @@ fn team(structure: &Structure, chip: &Chip, options: &Options, dots: &[(Inst, Do
         let values = structure.insts.iter().flat_map(|&inst| &func[inst].results);
         let largest = values.map(|&value| func.ty(value).elements()).max().unwrap_or(1);
         let needed = largest.div_ceil(MOST_ELEMENTS_EACH * chip.lanes as usize) as u32;
-        options.warps.max(needed).clamp(1, MOST_WARPS).next_power_of_two()
+        options.warps.max(needed).clamp(1, MOST_THREADS / chip.lanes).next_power_of_two()
     } else {
-        mma::warpgroups(func, dots, options) * GROUP_THREADS / chip.lanes
+        mma::warpgroups(func, dots, options) * GROUP_WARPS
     };
     Team { lanes: chip.lanes, warps }
 }
@@ -263,11 +268,16 @@ impl Planner<'_, '_> {
         access_width(self.func, &self.facts, access, axis)
     }
 
-    fn layouts(&self, team: Team, channels: &[Channel]) -> Layouts {
+    fn layouts(&self, team: Team, architecture: Architecture, channels: &[Channel]) -> Layouts {
         let func = self.func;
-        let dots = || self.structure.insts.iter().filter_map(|inst| Some((&func[*inst], self.dots.get(inst)?)));
-        let fixed = dots().map(|(dot, mma)| (dot.results[0], mma.layout.clone()));
-        let fragments = dots().filter_map(|(dot, mma)| Some((dot.args[0], mma.fragment_layout()?)));
+        let dots = || self.structure.insts.iter().filter_map(|inst| Some((*inst, self.dots.get(inst)?)));
+        let fixed = dots().map(|(dot, mma)| (func[dot].results[0], mma.layout.clone()));
+        // With no producer, the threads themselves load the operands of a loop, and pass them on through shared memory.
+        let stream = |dot, side| mma::stream(self.structure, dot, side).filter(|_| architecture.is_amd());
+        let fragments = dots().filter(|&(dot, _)| stream(dot, 0).is_none());
+        let fragments = fragments.filter_map(|(dot, mma)| Some((func[dot].args[0], mma.fragment_layout()?)));
+        let streams = dots().flat_map(|(dot, _)| [stream(dot, 0), stream(dot, 1)]).flatten();
+        let streams = streams.map(|(load, source)| (source.value, self.streamed_layout(load, source.k_axis, team)));
 
         let mut wishes: Vec<(Value, Layout)> = Vec::new();
         for access in self.accesses.iter().filter(|access| !matches!(func[access.inst].op, Op::Assembly { .. })) {
@@ -282,7 +292,7 @@ impl Planner<'_, '_> {
             if let Some(k_axis) = sides.filter(|s| s.value == value && s.k_axis != panels.inner).map(|s| s.k_axis).min()
             {
                 let layout =
-                    Layout::crosswise(&func.ty(value).shape, panels.inner, k_axis, 16 / panels.elem.bytes(), team);
+                    Layout::with_runs(&func.ty(value).shape, panels.inner, &[(k_axis, 16 / panels.elem.bytes())], team);
                 wishes.retain(|wish| wish.0 != value);
                 wishes.push((value, layout));
             }
@@ -296,7 +306,20 @@ impl Planner<'_, '_> {
             let run = 1 << ty.shape[inner].trailing_zeros().min(each);
             wishes.insert(0, (func[*inst].results[0], Layout::blocked(&ty.shape, inner, run, team)));
         }
-        layouts::assign(self.structure, team, fixed.chain(fragments).collect(), wishes)
+        layouts::assign(self.structure, team, fixed.chain(fragments).chain(streams).collect(), wishes)
+    }
+
+    /// A thread loads whole vectors. If those do not lie along K, it takes them from neighbouring rows, so that it
+    /// can transpose them in its registers.
+    fn streamed_layout(&self, load: Inst, k_axis: usize, team: Team) -> Layout {
+        let (ty, (dense, inner)) =
+            (self.func.ty(self.func[load].results[0]), coalesced(self.func, &self.facts, load, team));
+        if inner == k_axis {
+            return dense;
+        }
+        let vectors = (ty.elements() as u32 / team.threads() / dense.run(inner)).max(1);
+        let rows = 1 << vectors.min(8 / ty.elem.bytes()).max(1).ilog2().min(ty.shape[k_axis].trailing_zeros());
+        Layout::with_runs(&ty.shape, inner, &[(inner, dense.run(inner)), (k_axis, rows)], team)
     }
 
     /// Whether two blocks can go through their channels in step, each knowing what the other loads.

@@ -1,6 +1,8 @@
 //! Rewrites of the tile IR that pay only on a GPU.
 
 mod late_scale;
+mod operands;
+mod prefetch;
 pub mod roll;
 mod skew;
 
@@ -9,28 +11,42 @@ use std::borrow::Cow;
 use smalti_ir::Func;
 use smalti_ir::launch::Oracle;
 use smalti_opt::edit::remove_dead_code;
+use smalti_simt::Architecture;
 
+pub use self::operands::widen_foreign_operands;
 pub use self::skew::Turn;
 use crate::options::Feature;
 use crate::plan::tensor_core_dots;
 use crate::{Options, Remark};
 
-/// Also gives the dots of each loop that was skewed.
+pub struct Rewritten<'a> {
+    pub func: Cow<'a, Func>,
+    /// The dots of each loop that was skewed.
+    pub skewed: Vec<Turn>,
+    /// How many loads go a trip ahead.
+    pub prefetched: usize,
+}
+
 pub fn rewrite<'a>(
     func: &'a Func,
+    architecture: Architecture,
     options: &Options,
     oracle: &mut Oracle,
     remarks: &mut Vec<Remark>,
-) -> (Cow<'a, Func>, Vec<Turn>) {
-    if tensor_core_dots(func, options).len() < 2 {
-        return (Cow::Borrowed(func), Vec::new());
+) -> Rewritten<'a> {
+    let dots: Vec<_> = tensor_core_dots(func, architecture, options).into_iter().map(|(dot, _)| dot).collect();
+    let mut done = Rewritten { func: Cow::Borrowed(func), skewed: Vec::new(), prefetched: 0 };
+    if dots.len() >= 2 && options.allows(Feature::LateScale) && options.fuse_multiply_add {
+        late_scale::scale_after_maximum(done.func.to_mut(), oracle);
     }
-    let mut func = func.clone();
-    if options.allows(Feature::LateScale) && options.fuse_multiply_add {
-        late_scale::scale_after_maximum(&mut func, oracle);
+    if dots.len() >= 2 && options.allows(Feature::Skew) && options.allows(Feature::WarpSpecialization) {
+        done.skewed = skew::skew_loops(done.func.to_mut(), options, remarks);
     }
-    let skews = options.allows(Feature::Skew) && options.allows(Feature::WarpSpecialization);
-    let turns = if skews { skew::skew_loops(&mut func, options, remarks) } else { Vec::new() };
-    remove_dead_code(&mut func);
-    (Cow::Owned(func), turns)
+    if !dots.is_empty() && architecture.is_amd() && options.allows(Feature::Prefetch) {
+        done.prefetched = prefetch::prefetch_operands(done.func.to_mut(), &dots, oracle, remarks);
+    }
+    if let Cow::Owned(func) = &mut done.func {
+        remove_dead_code(func);
+    }
+    done
 }

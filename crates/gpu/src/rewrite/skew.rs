@@ -13,6 +13,7 @@ use rustc_hash::FxHashSet;
 use smalti_ir::{BinaryOp, Block, Builder, CompareOp, Func, Inst, Op, Scalar, Value};
 use smalti_opt::edit::{ValueMap, clone_inst};
 use smalti_opt::view::Views;
+use smalti_simt::Architecture;
 
 use crate::plan::mma::{self, GROUP_THREADS};
 use crate::plan::tensor_core_dots;
@@ -41,7 +42,7 @@ struct Cut {
 
 pub fn skew_loops(func: &mut Func, options: &Options, remarks: &mut Vec<Remark>) -> Vec<Turn> {
     let (structure, views) = (Structure::of(func), Views::of(func));
-    let shapes = tensor_core_dots(func, options);
+    let shapes = tensor_core_dots(func, Architecture::Sm90, options);
     let (dots, groups): (Vec<Inst>, u32) =
         (shapes.iter().map(|&(dot, _)| dot).collect(), mma::warpgroups(func, &shapes, options));
     let loops = structure.insts.iter().copied().filter(|&inst| func[inst].op == Op::For && is_long(func, &views, inst));

@@ -56,7 +56,9 @@ names! {
 
 pub fn scalar_named(name: &str) -> Option<Scalar> {
     use Scalar::*;
-    [I1, I8, I16, I32, I64, F8E4M3, F8E5M2, F16, BF16, F32, F64, Ptr].into_iter().find(|ty| ty.to_string() == name)
+    [I1, I8, I16, I32, I64, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz, F16, BF16, F32, F64, Ptr]
+        .into_iter()
+        .find(|ty| ty.to_string() == name)
 }
 
 /// The name and attributes of an operation whose first result, if any, has elements of type `elem`.

@@ -12,7 +12,7 @@ use crate::{Call, DType, Error, Program, Result, Tensor, program};
 
 static MATMUL: Program = program!("matmul.py", "matmul");
 
-const FP8: [DType; 2] = [DType::FP8E4NV, DType::FP8E5];
+const FP8: [DType; 4] = [DType::FP8E4NV, DType::FP8E5, DType::FP8E4B8, DType::FP8E5B16];
 
 /// From this many multiply-adds on, a GPU gains by first copying an operand that lies badly.
 const WORTH_PACKING: u64 = 1 << 22;

@@ -18,6 +18,7 @@ use super::{Array, Extent, FLOATS, Place, SIGNED, UNSIGNED, sized, span, torch};
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
+const ROCM: i32 = 10;
 const CUDA_MANAGED: i32 = 13;
 /// DLPack's name for CUDA's legacy default stream.
 const DEFAULT_STREAM: usize = 1;
@@ -110,7 +111,9 @@ impl Tensor {
             (4, 16, 1) => Some(DType::BF16),
             (6, 8, 1) => Some(DType::INT1),
             (10, 8, 1) => Some(DType::FP8E4NV),
+            (11, 8, 1) => Some(DType::FP8E4B8),
             (12, 8, 1) => Some(DType::FP8E5),
+            (13, 8, 1) => Some(DType::FP8E5B16),
             _ => None,
         }
     }
@@ -130,7 +133,11 @@ pub fn array<'py>(object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
             keywords.set_item("stream", torch::current_stream(py, ordinal)?.0.max(DEFAULT_STREAM))?;
             Place::On(Target::Cuda(ordinal))
         }
-        (kind, _) => return Err(PyValueError::new_err(format!("DLPack device type {kind} is neither CPU nor CUDA"))),
+        (ROCM, ordinal) => {
+            keywords.set_item("stream", torch::current_stream(py, ordinal)?.0)?;
+            Place::On(Target::Cuda(ordinal))
+        }
+        (kind, _) => return Err(PyValueError::new_err(format!("DLPack device type {kind} is not CPU, CUDA or ROCm"))),
     };
     keywords.set_item("max_version", (1, 0))?;
     let capsule = match object.call_method("__dlpack__", (), Some(&keywords)) {

@@ -94,7 +94,7 @@ fn imported<'py>(name: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
 }
 
 /// The names that PyTorch and NumPy (with `ml_dtypes`) give to the element types.
-const ELEMENTS: [(&str, DType); 15] = [
+const ELEMENTS: [(&str, DType); 17] = [
     ("float32", DType::FP32),
     ("bfloat16", DType::BF16),
     ("float16", DType::FP16),
@@ -110,6 +110,8 @@ const ELEMENTS: [(&str, DType); 15] = [
     ("uint16", DType::UINT16),
     ("uint32", DType::UINT32),
     ("uint64", DType::UINT64),
+    ("float8_e4m3fnuz", DType::FP8E4B8),
+    ("float8_e5m2fnuz", DType::FP8E5B16),
 ];
 
 /// A family's widths double up to 64 bits.

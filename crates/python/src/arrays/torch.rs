@@ -21,7 +21,8 @@ pub struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyType>,
     parameter: Py<PyType>,
-    /// PyTorch has had it since 2.11.
+    is_rocm: bool,
+    /// PyTorch has had it since 2.11. It is asked only about CUDA's tensors and streams.
     exchange: Option<&'static Exchange>,
     elements: Vec<(Py<PyAny>, DType)>,
     /// Builds without CUDA have none.
@@ -40,7 +41,8 @@ impl Torch {
         let module = imported(intern!(py, "torch"))?;
         let tensor = module.getattr("Tensor").ok()?.cast_into().ok()?.unbind();
         let parameter = module.getattr("nn").ok()?.getattr("Parameter").ok()?.cast_into().ok()?.unbind();
-        let exchange = Exchange::of(&module.getattr("Tensor").ok()?);
+        let is_rocm = !module.getattr("version").ok()?.getattr("hip").ok()?.is_none();
+        let exchange = Exchange::of(&module.getattr("Tensor").ok()?).filter(|_| !is_rocm);
         let elements = ELEMENTS.iter().filter_map(|&(name, dtype)| Some((module.getattr(name).ok()?.unbind(), dtype)));
         let elements = elements.collect();
         let raw_stream = module.getattr("_C").ok()?.getattr("_cuda_getCurrentRawStream").ok().map(Bound::unbind);
@@ -48,6 +50,7 @@ impl Torch {
             module: module.unbind(),
             tensor,
             parameter,
+            is_rocm,
             exchange,
             elements,
             raw_stream,
@@ -76,6 +79,9 @@ impl Torch {
     fn ask(&self, tensor: &Bound<'_, PyAny>) -> PyResult<View> {
         let py = tensor.py();
         let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            if Gpu::get(0).is_ok_and(|gpu| gpu.is_amd() != self.is_rocm) {
+                return Err(PyValueError::new_err("smalti has started another vendor's GPUs: import torch first"));
+            }
             let is_only_gpu = Gpu::count().is_ok_and(|count| count == 1);
             Place::On(Target::Cuda(if is_only_gpu {
                 0

@@ -101,11 +101,12 @@ impl GemmCall {
         detached(py, || Ok(self.gemm(None)?.configs(self.target)?.iter().map(ToString::to_string).collect()))
     }
 
-    /// The schedule, the remarks and the PTX, with no launch.
+    /// The schedule, the remarks and the PTX or the C, with no launch.
     #[pyo3(signature = (config = None))]
     fn compile(&self, py: Python<'_>, config: Option<usize>) -> PyResult<(String, Vec<String>, String)> {
         let variant = detached(py, || self.gemm(config)?.compile(self.target))?;
-        Ok((variant.schedule().unwrap_or_default(), variant.remarks(), variant.listing(Stage::Ptx).unwrap_or_default()))
+        let code = variant.listing(Stage::Ptx).or_else(|| variant.listing(Stage::C));
+ Ok((variant.schedule().unwrap_or_default(), variant.remarks(), code.unwrap_or_default()))
     }
 }
 

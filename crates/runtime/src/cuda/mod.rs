@@ -1,4 +1,4 @@
-//! NVIDIA GPUs, through the driver alone, which is loaded on first use.
+//! GPUs: NVIDIA's through the driver alone, which is loaded on first use, and AMD's by handing over to `hip`.
 //!
 //! Only calls that CUDA 12.0 has are made, and all in the device's primary context, which PyTorch uses too.
 
@@ -18,7 +18,7 @@ pub(crate) use function::Function;
 pub use function::{DriverOptions, Resources};
 pub use stopwatch::Stopwatch;
 
-use crate::{Error, Result};
+use crate::{Error, Result, hip};
 
 /// Calls the driver, and names the call in its error.
 macro_rules! call {
@@ -68,6 +68,8 @@ pub struct Gpu {
     device: sys::CUdevice,
     /// The primary context's handle. Retaining it takes time and memory, so listing devices does not.
     context: OnceLock<usize>,
+    /// If it is AMD's. It then has no CUDA device and no context.
+    pub(crate) hip: Option<hip::Device>,
 }
 
 static ALL: OnceLock<Result<Vec<Gpu>, String>> = OnceLock::new();
@@ -85,10 +87,40 @@ impl Gpu {
 
     fn all() -> Result<&'static [Self]> {
         let all = ALL.get_or_init(|| Self::discover().map_err(|error| error.to_string()));
-        all.as_deref().map_err(|reason| Error::Device(format!("no NVIDIA GPU can be used: {reason}")))
+        all.as_deref().map_err(|reason| Error::Device(format!("no GPU can be used: {reason}")))
     }
 
+    /// A process uses one vendor's GPUs: AMD's if it has loaded HIP, or if NVIDIA's cannot be used.
     fn discover() -> Result<Vec<Self>> {
+        if let Some(amd) = hip::in_use().and_then(|_| Self::discover_amd()) {
+            return amd;
+        }
+        Self::discover_nvidia().or_else(|why| Self::discover_amd().and_then(Result::ok).ok_or(why))
+    }
+
+    fn discover_amd() -> Option<Result<Vec<Self>>> {
+        let describe = |(driver_version, devices): (u32, Vec<_>)| {
+            let gpu = |(device, properties): (hip::Device, hip::Properties)| Self {
+                name: text_until_nul(&properties.name),
+                capability: 10 * properties.major + properties.minor,
+                multiprocessors: properties.multiprocessors,
+                memory_bytes: properties.memory_bytes,
+                shared_bytes: properties.shared_bytes as u32,
+                registers: properties.registers,
+                clock_khz: properties.clock_khz,
+                memory_clock_khz: properties.memory_clock_khz,
+                memory_bus_bits: properties.memory_bus_bits,
+                driver_version,
+                device: 0,
+                context: OnceLock::new(),
+                hip: Some(device),
+            };
+            devices.into_iter().map(gpu).collect()
+        };
+        Some(hip::discover()?.map(describe))
+    }
+
+    fn discover_nvidia() -> Result<Vec<Self>> {
         // SAFETY: loading the driver has no precondition. It comes first, as cudarc's calls panic without it.
         if !unsafe { sys::is_culib_present() } {
             let reason = "the driver (libcuda.so.1) was not found. Install NVIDIA's driver; no CUDA toolkit is needed";
@@ -135,20 +167,34 @@ impl Gpu {
             driver_version,
             device,
             context: OnceLock::new(),
+            hip: None,
         })
     }
 
     /// Whether kernels can be compiled for it.
     pub fn is_supported(&self) -> bool {
-        self.capability >= 80
+        self.hip.as_ref().map_or(self.capability >= 80, |hip| hip.architecture().is_some())
+    }
+
+    pub fn is_amd(&self) -> bool {
+        self.hip.is_some()
+    }
+
+    /// Such as `sm_90` or `gfx942`.
+    pub fn processor(&self) -> String {
+        self.hip.as_ref().map_or_else(|| format!("sm_{}", self.capability), |hip| hip.processor.clone())
     }
 
     pub(crate) fn chip(&self) -> Result<Chip> {
         if !self.is_supported() {
             return Err(Error::Device(format!(
-                "{} is sm_{}, and smalti needs sm_80 (Ampere) or later. Arrays on the CPU work anywhere",
-                self.name, self.capability
+                "{} is {}, and smalti needs sm_80 (Ampere) or later, gfx90a or gfx942. Arrays on the CPU work anywhere",
+                self.name,
+                self.processor()
             )));
+        }
+        if let Some(architecture) = self.hip.as_ref().and_then(hip::Device::architecture) {
+            return Ok(Chip::new(architecture, self.multiprocessors));
         }
         let architecture = match self.capability {
             90 => Architecture::Sm90,
@@ -163,6 +209,9 @@ impl Gpu {
     fn context(&self) -> Result<sys::CUcontext> {
         if let Some(&context) = self.context.get() {
             return Ok(context as sys::CUcontext);
+        }
+        if self.is_amd() {
+            return Err(Error::Device(format!("this needs an NVIDIA GPU, and {} is AMD's", self.name)));
         }
         let mut context = ptr::null_mut();
         // SAFETY: the call writes one handle. It is never released, so retaining it twice in a race is harmless.
@@ -201,6 +250,9 @@ impl Gpu {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
+        if let Some(hip) = &self.hip {
+            return hip.synchronize();
+        }
         // SAFETY: a context is current.
         self.in_context(|| unsafe { call!(cuCtxSynchronize()) })
     }
@@ -211,7 +263,7 @@ impl Gpu {
             .into_iter()
             .flatten()
             .flatten()
-            .filter(|gpu| gpu.context.get().is_some())
+            .filter(|gpu| gpu.context.get().is_some() || gpu.hip.as_ref().is_some_and(hip::Device::is_in_use))
             .try_for_each(Self::synchronize)
     }
 
@@ -221,11 +273,19 @@ impl Gpu {
     /// Both ends are this device's memory or pinned host memory, and the stream is one of its primary context.
     pub(crate) unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.in_context(|| unsafe { call!(cuMemcpyAsync(to, from, bytes, stream.0 as sys::CUstream)) })
+        unsafe {
+            match &self.hip {
+                Some(hip) => hip.copy(from, to, bytes, stream),
+                None => self.in_context(|| call!(cuMemcpyAsync(to, from, bytes, stream.0 as sys::CUstream))),
+            }
+        }
     }
 
     /// The address is a multiple of 256.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<u64> {
+        if let Some(hip) = &self.hip {
+            return hip.allocate(bytes);
+        }
         let mut address = 0;
         // SAFETY: the call writes one address.
         self.outside_capture(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) })?;
@@ -236,7 +296,12 @@ impl Gpu {
     /// `address` came from `allocate`, and is not used again.
     pub(crate) unsafe fn free(&self, address: u64) -> Result<()> {
         // SAFETY: the caller's promise. The driver waits for the kernels that are running.
-        self.outside_capture(|| unsafe { call!(cuMemFree_v2(address)) })
+        unsafe {
+            match &self.hip {
+                Some(hip) => hip.free(address),
+                None => self.outside_capture(|| call!(cuMemFree_v2(address))),
+            }
+        }
     }
 
     /// Copies after all earlier work on any stream, and before all later work.
@@ -246,7 +311,12 @@ impl Gpu {
     pub(crate) unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
         self.synchronize()?;
         // SAFETY: the caller's promise.
-        self.in_context(|| unsafe { call!(cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), bytes.len())) })?;
+        unsafe {
+            match &self.hip {
+                Some(hip) => hip.copy(bytes.as_ptr() as u64, address, bytes.len(), Stream::default())?,
+                None => self.in_context(|| call!(cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), bytes.len())))?,
+            }
+        }
         // A copy from pageable memory may return before it has arrived.
         self.synchronize()
     }
@@ -258,10 +328,17 @@ impl Gpu {
     pub(crate) unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.synchronize()?;
         // SAFETY: the caller's promise.
-        self.in_context(|| unsafe { call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), address, bytes.len())) })
+        unsafe {
+            match &self.hip {
+                Some(hip) => {
+                    hip.copy(address, bytes.as_mut_ptr() as u64, bytes.len(), Stream::default()).and(hip.synchronize())
+                }
+                None => self.in_context(|| call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), address, bytes.len()))),
+            }
+        }
     }
 }
 
-fn text_until_nul(bytes: &[u8]) -> String {
+pub(crate) fn text_until_nul(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }

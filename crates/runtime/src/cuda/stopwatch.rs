@@ -1,7 +1,7 @@
 //! Times work in a stream, on the GPU's own clock.
 
 use std::ptr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
@@ -22,7 +22,7 @@ impl Stopwatch {
     pub fn new(ordinal: u32) -> Result<Self> {
         let (gpu, flush) = (Gpu::get(ordinal)?, Buffer::allocate(Target::Cuda(ordinal), FLUSH_BYTES).ok());
         let mut stopwatch = Self { gpu, events: [ptr::null_mut(); 2], flush };
-        for event in &mut stopwatch.events {
+        for event in stopwatch.events.iter_mut().filter(|_| !gpu.is_amd()) {
             // SAFETY: the call writes one handle.
             gpu.in_context(|| unsafe { call!(cuEventCreate(event, 0)) })?;
         }
@@ -34,6 +34,12 @@ impl Stopwatch {
     /// # Safety
     /// The stream is one of this GPU's primary context.
     pub unsafe fn time(&self, stream: Stream, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        if self.gpu.is_amd() {
+            // The host's clock adds the same delay to all that is timed.
+            self.gpu.synchronize()?;
+            let began = Instant::now();
+            return work().and_then(|()| self.gpu.synchronize()).map(|()| began.elapsed());
+        }
         let ([start, end], stream, mut milliseconds) = (self.events, stream.0 as sys::CUstream, 0.0);
         // SAFETY: the caller's promise; the events and the buffer are this stopwatch's.
         self.gpu.in_context(|| unsafe {
@@ -80,6 +86,10 @@ impl Gpu {
     /// # Safety
     /// The stream is one of this GPU's primary context.
     pub unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        if let Some(hip) = &self.hip {
+            // SAFETY: the caller's promise.
+            return unsafe { hip.is_capturing(stream) };
+        }
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the caller's promise, and the call writes one status.
         self.in_context(|| unsafe { call!(cuStreamIsCapturing(stream.0 as sys::CUstream, &mut status)) })?;

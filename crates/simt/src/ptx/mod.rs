@@ -46,6 +46,7 @@ fn write_header(f: &mut fmt::Formatter, printer: &Printer) -> fmt::Result {
     let (version, target) = match kernel.architecture {
         Architecture::Sm80 => ("8.0", "sm_80"),
         Architecture::Sm89 => ("8.4", "sm_89"),
+        Architecture::Gfx90a | Architecture::Gfx942 => unreachable!("AMD has no PTX"),
         // The user's PTX may need more.
         Architecture::Sm90 if declarations.has_assembly => ("8.4", "sm_90a"),
         Architecture::Sm90 => (if kernel.cluster > 1 { "8.1" } else { "8.0" }, "sm_90a"),
@@ -214,6 +215,7 @@ impl Printer<'_> {
             }
 
             Op::Mma { a, b } => self.mma(a, b, inst),
+            Op::Mfma { .. } => unreachable!("only AMD has MFMA"),
             Op::WgmmaFence => emit!(self, "wgmma.fence.sync.aligned"),
             Op::Wgmma(mma) => self.wgmma(mma, inst),
             Op::WgmmaCommit => emit!(self, "wgmma.commit_group.sync.aligned"),

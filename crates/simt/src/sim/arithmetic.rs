@@ -2,9 +2,10 @@
 
 use std::array::from_fn;
 
+use smallvec::SmallVec;
 use smalti_num::{BinaryOp, CastOp, CompareOp, Scalar, fma};
 
-use super::registers::{Lanes, Registers};
+use super::registers::{LANES, Lanes, Registers};
 use crate::{Inst, Op, RegClass, ShuffleMode};
 
 fn zip(a: &Lanes, b: &Lanes, apply: impl Fn(u64, u64) -> u64) -> Lanes {
@@ -24,8 +25,8 @@ macro_rules! lanewise {
 }
 
 /// The result of an instruction that depends on nothing but its inputs.
-pub fn evaluate(inst: &Inst, registers: &Registers) -> Lanes {
-    let input = |index: usize| registers.read(inst.inputs[index]);
+pub fn evaluate(inst: &Inst, registers: &Registers, part: usize) -> Lanes {
+    let input = |index: usize| registers.read_part(inst.inputs[index], part);
     let a = &input(0);
     match inst.op {
         Op::Move => *a,
@@ -61,13 +62,16 @@ pub fn evaluate(inst: &Inst, registers: &Registers) -> Lanes {
             let half = if registers.class(inst.outputs[0]) == RegClass::B64 { 32 } else { 16 };
             zip(a, &input(1), |low, high| low | high << half)
         }
-        Op::Shuffle(mode) => {
-            let chosen = input(1);
-            from_fn(|lane| match mode {
-                ShuffleMode::Index => a[chosen[lane] as usize % 32],
-                ShuffleMode::Butterfly => a[lane ^ (chosen[lane] as usize % 32)],
-            })
-        }
         op => unreachable!("`{op}` depends on more than its inputs"),
     }
+}
+
+pub fn shuffle(mode: ShuffleMode, inst: &Inst, registers: &mut Registers) {
+    let lanes = registers.parts * LANES;
+    let read = |lane: usize| {
+        let chosen = registers.lane(inst.inputs[1], lane) as usize % lanes;
+        registers.lane(inst.inputs[0], if mode == ShuffleMode::Index { chosen } else { lane ^ chosen })
+    };
+    let values: SmallVec<[u64; 64]> = (0..lanes).map(read).collect();
+    registers.get_mut(inst.outputs[0]).copy_from_slice(&values);
 }

@@ -13,6 +13,7 @@ use crate::{Inst, Op};
 #[derive(Default)]
 pub struct Barrier {
     threads: usize,
+    arrived: usize,
     arrivals: Vec<Event>,
     past: Past,
     is_vetoed: bool,
@@ -22,7 +23,7 @@ pub struct Barrier {
 
 impl fmt::Display for Barrier {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "where {} of {} threads have arrived", self.arrivals.len() * LANES, self.threads)
+        write!(f, "where {} of {} threads have arrived", self.arrived, self.threads)
     }
 }
 
@@ -49,13 +50,15 @@ impl Machine<'_> {
         }
         barrier.threads = threads;
         barrier.arrivals.push(warp.now());
+        barrier.arrived += warp.registers.parts * LANES;
         barrier.past.join(&warp.past);
         warp.tick();
         barrier.is_vetoed |= inst.op == Op::BarrierVote && warp.registers.read(inst.inputs[2]).contains(&0);
         if inst.op != Op::BarrierArrive {
             warp.state = State::AtBarrier(id);
         }
-        if barrier.arrivals.len() * LANES == threads {
+        if barrier.arrived == threads {
+            barrier.arrived = 0;
             barrier.previous = take(&mut barrier.arrivals);
             let (past, is_vetoed) = (take(&mut barrier.past), take(&mut barrier.is_vetoed));
             for warp in self.warps.iter_mut().filter(|warp| (warp.rank, warp.state) == (rank, State::AtBarrier(id))) {

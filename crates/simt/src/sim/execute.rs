@@ -2,10 +2,11 @@
 
 use std::array::from_fn;
 
-use super::arithmetic::evaluate;
+use super::arithmetic::{evaluate, shuffle};
 use super::copy::map_address;
 use super::fault::{FaultKind, Outcome, Problem};
 use super::machine::{Machine, State};
+use super::mfma::mfma;
 use super::print::print;
 use super::program::Step;
 use super::registers::{LANES, Lanes, Mask};
@@ -15,27 +16,24 @@ use crate::{Argument, Inst, Op, Special};
 fn needs_whole_warp(op: Op) -> bool {
     use Op::*;
     matches!(op, Shuffle(_) | Elect | BarrierSync | BarrierVote | BarrierArrive | ClusterSync)
-        || matches!(op, StoreMatrix { .. } | LoadMatrix { .. } | Mma { .. })
+        || matches!(op, StoreMatrix { .. } | LoadMatrix { .. } | Mma { .. } | Mfma { .. })
         || matches!(op, WgmmaFence | Wgmma(_) | WgmmaCommit | WgmmaWait(_) | GrowRegisters(_) | ShrinkRegisters(_))
 }
 
 impl Machine<'_> {
     pub(super) fn step(&mut self, index: usize) -> Outcome {
         let warp = &mut self.warps[index];
+        let all = warp.registers.whole_warp();
         match self.launch.steps.get(warp.step) {
             None => return self.exit(index),
             Some(&Step::Jump(target)) => warp.step = target,
             Some(&Step::Branch { condition, when, target }) => {
                 let taken = warp.registers.mask(condition);
-                ensure!(
-                    taken == Mask::ALL || taken == Mask::NONE,
-                    Divergence,
-                    "the lanes of a warp disagree on a branch"
-                );
-                warp.step = if (taken == Mask::ALL) == when { target } else { warp.step + 1 };
+                ensure!(taken == all || taken == Mask::NONE, Divergence, "the lanes of a warp disagree on a branch");
+                warp.step = if (taken == all) == when { target } else { warp.step + 1 };
             }
             Some(&Step::Inst(inst)) => {
-                let (step, active) = (warp.step, inst.guard.map_or(Mask::ALL, |guard| warp.registers.mask(guard)));
+                let (step, active) = (warp.step, inst.guard.map_or(all, |guard| warp.registers.mask(guard)));
                 if active != Mask::NONE {
                     self.execute(index, inst, active)?;
                 }
@@ -50,7 +48,8 @@ impl Machine<'_> {
     }
 
     fn execute(&mut self, index: usize, inst: &Inst, active: Mask) -> Outcome {
-        ensure!(active == Mask::ALL || !needs_whole_warp(inst.op), Divergence, "only part of the warp executes this");
+        let is_whole = active == self.warps[index].registers.whole_warp();
+        ensure!(is_whole || !needs_whole_warp(inst.op), Divergence, "only part of the warp executes this");
         if self.has_wgmma && !matches!(inst.op, Op::Wgmma(_)) {
             self.use_registers(index, inst)?;
         }
@@ -67,16 +66,23 @@ impl Machine<'_> {
             | Op::Cast(..)
             | Op::NarrowPair(_)
             | Op::WidenPair(_)
-            | Op::Pack
-            | Op::Shuffle(_) => self.set(index, inst, active, evaluate(inst, &self.warps[index].registers)),
-            Op::Special(special) => self.set(index, inst, active, self.special(index, special)),
-            Op::Param(param) => self.set(index, inst, active, [self.param(inst, param); LANES]),
-            Op::Elect => self.set(index, inst, active, from_fn(|lane| u64::from(lane == 0))),
+            | Op::Pack => {
+                self.set(index, inst, active, |machine, part| evaluate(inst, &machine.warps[index].registers, part))
+            }
+            Op::Shuffle(mode) => shuffle(mode, inst, &mut self.warps[index].registers),
+            Op::Special(special) => {
+                self.set(index, inst, active, |machine, part| machine.special(index, part, special))
+            }
+            Op::Param(param) => self.set(index, inst, active, |machine, _| [machine.param(inst, param); LANES]),
+            Op::Elect => self.set(index, inst, active, |_, _| from_fn(|lane| u64::from(lane == 0))),
             Op::Unpack => {
                 let registers = &mut self.warps[index].registers;
-                let (whole, half) = (registers.read(inst.inputs[0]), registers.class(inst.outputs[0]).mask());
-                registers.write(inst.outputs[0], active, &whole.map(|bits| bits & half));
-                registers.write(inst.outputs[1], active, &whole.map(|bits| bits >> half.count_ones()));
+                let half = registers.class(inst.outputs[0]).mask();
+                for part in 0..registers.parts {
+                    let whole = registers.read_part(inst.inputs[0], part);
+                    registers.write(inst.outputs[0], part, active, &whole.map(|bits| bits & half));
+                    registers.write(inst.outputs[1], part, active, &whole.map(|bits| bits >> half.count_ones()));
+                }
             }
 
             Op::Load(access) => each_lane(&|machine, lane| machine.load(index, lane, access, inst))?,
@@ -120,6 +126,7 @@ impl Machine<'_> {
             }
 
             Op::Mma { a, b } => self.mma(index, [a, b], inst),
+            Op::Mfma { a, b } => mfma([a, b], inst, &mut self.warps[index].registers),
             Op::WgmmaFence => self.wgmma_fence(index)?,
             Op::Wgmma(mma) => self.wgmma(index, mma, inst)?,
             Op::WgmmaCommit => self.commit_wgmmas(index),
@@ -143,14 +150,19 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn set(&mut self, index: usize, inst: &Inst, active: Mask, values: Lanes) {
-        self.warps[index].registers.write(inst.outputs[0], active, &values);
+    fn set(&mut self, index: usize, inst: &Inst, active: Mask, of_part: impl Fn(&Self, usize) -> Lanes) {
+        for part in 0..self.warps[index].registers.parts {
+            let values = of_part(self, part);
+            self.warps[index].registers.write(inst.outputs[0], part, active, &values);
+        }
     }
 
-    fn special(&self, index: usize, special: Special) -> Lanes {
+    fn special(&self, index: usize, part: usize, special: Special) -> Lanes {
         let warp = &self.warps[index];
         let value = match special {
-            Special::ThreadId => return from_fn(|lane| (warp.number * LANES + lane) as u64),
+            Special::ThreadId => {
+                return from_fn(|lane| ((warp.number * warp.registers.parts + part) * LANES + lane) as u64);
+            }
             Special::BlockId(axis) => self.blocks[warp.rank].id[usize::from(axis)],
             Special::GridSize(axis) => self.launch.grid[usize::from(axis)],
             Special::SharedBase => self.blocks[warp.rank].shared.base,

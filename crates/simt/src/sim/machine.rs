@@ -8,7 +8,7 @@ use super::mbarrier::Mbarrier;
 use super::memory::{Global, Shared};
 use super::order::{Agent, AgentId, Agents, Clock, Event, Past};
 use super::program::Step;
-use super::registers::{LANES, Registers};
+use super::registers::Registers;
 use super::shadow::{Accessor, Kind};
 use super::warpgroup::{Collective, Ownership, starting_registers};
 use super::{Config, Fault, FaultKind};
@@ -117,7 +117,7 @@ impl<'a> Machine<'a> {
     }
 
     pub fn warps_per_block(&self) -> usize {
-        self.launch.kernel.threads as usize / LANES
+        (self.launch.kernel.threads / self.launch.kernel.architecture.lanes()) as usize
     }
 
     fn start_cluster(&mut self, [x, y, z]: [u32; 3]) {
@@ -145,7 +145,7 @@ impl<'a> Machine<'a> {
                     step: 0,
                     state: State::Running,
                     past: Past::default(),
-                    registers: Registers::new(&kernel.registers),
+                    registers: Registers::new(&kernel.registers, kernel.architecture.lanes() as usize),
                     register_count: starting_registers(kernel),
                     ownership: Ownership::new(if self.has_wgmma { kernel.registers.len() } else { 0 }),
                     collectives: 0,

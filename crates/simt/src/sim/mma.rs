@@ -163,8 +163,8 @@ impl Machine<'_> {
         let product = multiply(&decode(mma.a, &rows), &decode(mma.b, &columns), n);
 
         for (word, &reg) in inst.outputs.iter().enumerate() {
-            let addends = if keep != 0 { *warp.registers.get(reg) } else { [0; LANES] };
-            *warp.registers.get_mut(reg) = accumulate(mma.a, &product, word, addends);
+            let addends = if keep != 0 { warp.registers.read(Operand::Reg(reg)) } else { [0; LANES] };
+            warp.registers.write(reg, 0, Mask::ALL, &accumulate(mma.a, &product, word, addends));
         }
         Ok(())
     }
@@ -176,6 +176,6 @@ impl Machine<'_> {
         read_fragment(&inst.inputs[4..6], registers, &mut columns);
         let product = multiply(&decode(a, &rows), &decode(b, &columns), columns.len());
         let sums = [0, 1, 2, 3].map(|word| accumulate(a, &product, word, registers.read(inst.inputs[6 + word])));
-        inst.outputs.iter().zip(sums).for_each(|(&reg, sums)| *registers.get_mut(reg) = sums);
+        inst.outputs.iter().zip(sums).for_each(|(&reg, sums)| registers.write(reg, 0, Mask::ALL, &sums));
     }
 }

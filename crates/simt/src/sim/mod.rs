@@ -1,4 +1,4 @@
-//! Runs a kernel as an NVIDIA GPU would, a warp at a time, and reports what would go wrong on one.
+//! Runs a kernel as a GPU would, a warp at a time, and reports what would go wrong on one.
 //!
 //! `docs/simulator.md` says what is modelled and what is reported.
 
@@ -21,6 +21,7 @@ mod fault;
 mod machine;
 mod mbarrier;
 mod memory;
+mod mfma;
 mod mma;
 mod order;
 mod print;

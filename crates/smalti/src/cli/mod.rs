@@ -91,14 +91,15 @@ fn devices() -> Outcome {
         Ok(count) => {
             for ordinal in 0..count {
                 let gpu = Gpu::get(ordinal)?;
-                let Gpu { name, capability, multiprocessors, memory_bytes, driver_version, .. } = gpu;
+                let (processor, platform) = (gpu.processor(), if gpu.is_amd() { "HIP" } else { "CUDA" });
+                let Gpu { name, multiprocessors, memory_bytes, driver_version, .. } = gpu;
                 writeln!(
                     out,
-                    "cuda:{ordinal:<5} {name}, sm_{capability}, {multiprocessors} multiprocessors, {} GiB, CUDA {}.{}{}",
+                    "cuda:{ordinal:<5} {name}, {processor}, {multiprocessors} multiprocessors, {} GiB, {platform} {}.{}{}",
                     memory_bytes >> 30,
                     driver_version / 1000,
                     driver_version % 1000 / 10,
-                    if gpu.is_supported() { "" } else { " (not supported: it is older than sm_80)" }
+                    if gpu.is_supported() { "" } else { " (not supported)" }
                 )?;
             }
         }
@@ -108,7 +109,7 @@ fn devices() -> Outcome {
     let (threads, vectors) = (smalti_cpu::threads(), smalti_cpu::Options::host().vectors);
     writeln!(out, "cpu        {threads} threads, {vectors:?} vectors, {compiler}")?;
     writeln!(out, "interp     the reference interpreter")?;
-    Ok(writeln!(out, "sim:sm_90  a simulated Hopper GPU that checks for races; also sim:sm_80 and sim:sm_89")?)
+    Ok(writeln!(out, "sim:sm_90  a simulated Hopper GPU that checks for races; also sm_80, sm_89, gfx90a, gfx942")?)
 }
 
 fn cache(action: Option<CacheAction>) -> Outcome {

@@ -1,0 +1,127 @@
+//! Pipelines a loop of dots on a chip that has no asynchronous copies: each trip loads the next one's operands into
+//! registers, and they arrive while its own dots run.
+
+use rustc_hash::FxHashSet;
+use smalti_ir::launch::Oracle;
+use smalti_ir::{BinaryOp, Block, Builder, CompareOp, Func, Inst, Op, Value};
+use smalti_opt::edit::{ValueMap, clone_inst, replace_uses};
+
+use crate::Remark;
+use crate::plan::alias::{self, Access};
+use crate::plan::mma;
+use crate::structure::Structure;
+
+/// A load, after all in its loop that it depends on.
+type Recipe = Vec<Inst>;
+
+/// Returns how many loads now go ahead.
+pub fn prefetch_operands(func: &mut Func, dots: &[Inst], oracle: &mut Oracle, remarks: &mut Vec<Remark>) -> usize {
+    let structure = Structure::of(func);
+    let (accesses, mut loops) = (alias::accesses(&structure), Vec::new());
+    for &outer in structure.insts.iter().filter(|&&inst| func[inst].op == Op::For) {
+        let body = &func[func[outer].regions[0]].insts;
+        let operands = dots.iter().filter(|dot| body.contains(dot)).flat_map(|&dot| [(dot, 0), (dot, 1)]);
+        let loads: Vec<Inst> = operands.filter_map(|(dot, side)| Some(mma::stream(&structure, dot, side)?.0)).collect();
+        let mut recipes = Vec::new();
+        for &load in body.iter().filter(|inst| loads.contains(inst)) {
+            match recipe(&structure, outer, load, &accesses, oracle) {
+                Ok(recipe) => recipes.push(recipe),
+                Err(why) => remarks.push(Remark::on(func, load, format!("not pipelined: {why}"))),
+            }
+        }
+        loops.extend((!recipes.is_empty()).then(|| (structure.block_of(outer), outer, recipes)));
+    }
+    // Inner loops go first, since an outer one's instruction then stops being a loop.
+    loops.iter().rev().for_each(|(parent, outer, recipes)| prefetch(func, *parent, *outer, recipes));
+    loops.iter().map(|(.., recipes)| recipes.len()).sum()
+}
+
+fn recipe(
+    structure: &Structure,
+    outer: Inst,
+    load: Inst,
+    accesses: &[Access],
+    oracle: &mut Oracle,
+) -> Result<Recipe, &'static str> {
+    let (func, step) = (structure.func, structure.func[outer].args[2]);
+    let body = &func[func[outer].regions[0]];
+    if func.constant(step).is_none_or(|bits| func.ty(step).elem.signed(bits) <= 0) {
+        return Err("the loop's step is not a positive constant");
+    }
+    let mut needed: FxHashSet<Value> = func[load].results.iter().copied().collect();
+    let mut recipe = Vec::new();
+    for &inst in body.insts.iter().rev() {
+        let data = &func[inst];
+        if data.results.iter().any(|result| needed.contains(result)) {
+            let only_reads = data.op.is_pure() || matches!(data.op, Op::Load(hints) if !hints.volatile);
+            if !only_reads || !data.regions.is_empty() || matches!(data.op, Op::Dot(_)) {
+                return Err("its address comes from more than arithmetic and loads");
+            }
+            needed.extend(&data.args);
+            recipe.push(inst);
+        }
+    }
+    if body.params[1..].iter().any(|carried| needed.contains(carried)) {
+        return Err("its address depends on a value that the loop carries");
+    }
+    let is_inside = |access: &&Access| structure.span(outer).contains(&structure.span(access.inst).start);
+    let mut reads = accesses.iter().filter(|access| recipe.contains(&access.inst));
+    let writes = || accesses.iter().filter(is_inside).filter(|access| access.writes);
+    if reads.any(|read| writes().any(|write| alias::may_alias(oracle, read, &write.as_seen_by_reads(structure)))) {
+        return Err("a store in the loop may change what it reads");
+    }
+    recipe.reverse();
+    Ok(recipe)
+}
+
+/// Appends a recipe to a block, for the trip whose index `map` gives. Returns what is loaded.
+fn follow(func: &mut Func, block: Block, recipe: &Recipe, map: &mut ValueMap) -> Value {
+    for &inst in recipe {
+        if !map.contains_key(&func[inst].results[0]) {
+            let copy = clone_inst(func, inst, map);
+            func[block].insts.push(copy);
+        }
+    }
+    map[&func[recipe[recipe.len() - 1]].results[0]]
+}
+
+/// Turns the loop into a branch that holds the first trip's loads and then the loop.
+fn prefetch(func: &mut Func, parent: Block, outer: Inst, recipes: &[Recipe]) {
+    let (data, [entered, skipped]) = (func[outer].clone(), [(); 2].map(|()| func.add_block()));
+    let (&[start, end, step], initial) = data.args.split_first_chunk().expect("a loop has bounds");
+    let (body, mut args) = (data.regions[0], data.args.clone());
+    let index = func[body].params[0];
+    let mut first = ValueMap::from_iter([(index, start)]);
+    args.extend(recipes.iter().map(|recipe| follow(func, entered, recipe, &mut first)));
+
+    // The last trip loads its own operands again, which needs no mask.
+    let insts = std::mem::take(&mut func[body].insts);
+    let mut builder = Builder::new(func, body, data.loc);
+    let (left, after) = (builder.binary(BinaryOp::Sub, end, index), builder.binary(BinaryOp::Add, index, step));
+    let has_next = builder.compare(CompareOp::ULt, step, left);
+    let mut next = ValueMap::from_iter([(index, builder.select(has_next, after, index))]);
+    let (mut arrived, mut ahead) = (ValueMap::default(), Vec::new());
+    for inst in insts {
+        let Some(recipe) = recipes.iter().find(|recipe| recipe.last() == Some(&inst)) else {
+            func[body].insts.push(inst);
+            continue;
+        };
+        let loaded = func[inst].results[0];
+        ahead.push(follow(func, body, recipe, &mut next));
+        arrived.insert(loaded, func.add_block_param(body, func.ty(loaded).clone()));
+    }
+    replace_uses(func, body, &arrived);
+    func[body].yields.extend(ahead);
+
+    let types: Vec<_> = args[3..].iter().map(|&value| func.ty(value).clone()).collect();
+    let pipelined = Builder::new(func, entered, data.loc).inst(Op::For, &args, &[body], &types);
+    func[entered].yields = func[pipelined].results[..initial.len()].into();
+    func[skipped].yields = initial.into();
+
+    let position = func[parent].insts.iter().position(|&other| other == outer).expect("it is in its block");
+    let rest = func[parent].insts.split_off(position);
+    let enters = Builder::new(func, parent, data.loc).compare(CompareOp::SLt, start, end);
+    func[parent].insts.extend(rest);
+    let branch = &mut func[outer];
+    (branch.op, branch.args, branch.regions) = (Op::If, [enters].into_iter().collect(), [entered, skipped].into());
+}
