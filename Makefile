@@ -14,6 +14,7 @@ demo: .venv/has-demo
 
 # The binding has no Rust tests. Leaving it out would change the features of `syn`, and so build every crate twice.
 test: .venv/has-test
+	@command -v clang-22 >/dev/null || echo "To test the code for AMD GPUs too: apt install clang-22 lld-22 llvm-22"
 	cargo test --workspace --profile $(PROFILE)
 	$(DEVELOP) --profile $(PROFILE)
 	$(BIN)/pytest -n auto --maxprocesses 8

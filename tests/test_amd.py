@@ -95,14 +95,20 @@ def test_printing_is_refused(monkeypatch):
 
 SQUARE, HEADS, TILES = (4096, 4096), (4, 16, 4096, 128), {"num_warps": 8, "BM": 128, "BN": 128}
 PLAIN = {
-    "add": lambda: ([empty(*SQUARE) for _ in range(3)], {}),
+    "add": lambda: ([empty(*SQUARE) for _ in range(3)], {"BLOCK": 2048}),
     "softmax": lambda: ([empty(*SQUARE), empty(*SQUARE)], {}),
     "rms_norm": lambda: ([empty(*SQUARE), empty(4096), empty(*SQUARE)], {}),
     "l1_distance": lambda: ([empty(rows, 4096, dtype=F32) for rows in (128, 128, 4096)], TILES),
     "matmul": lambda: ([empty(*SQUARE), empty(*SQUARE).T, empty(*SQUARE)], TILES | {"BN": 256}),
     "attention": lambda: ([*(empty(*HEADS) for _ in range(4)), True], TILES),
     "scaled_matmul": lambda: (
-        [empty(*SQUARE, dtype=E4M3), empty(4096, 32, dtype=F32), empty(*SQUARE, dtype=E4M3), empty(32, 32, dtype=F32), empty(*SQUARE)],
+        [
+            empty(*SQUARE, dtype=E4M3),
+            empty(4096, 32, dtype=F32),
+            empty(*SQUARE, dtype=E4M3),
+            empty(32, 32, dtype=F32),
+            empty(*SQUARE),
+        ],
         TILES,
     ),
 }
@@ -156,7 +162,16 @@ def mock_hip(tmp_path_factory):
     if not (headers and headers.is_dir() and CLANG):
         pytest.skip("it needs clang, and the headers of HIP that come with Triton")
     library = tmp_path_factory.mktemp("hip") / "libamdhip64.so"
-    build = [CLANG, "-D__HIP_PLATFORM_AMD__", f"-I{headers}", "-shared", "-fPIC", "-o", library, ROOT / "tests/amd/hip.c"]
+    build = [
+        CLANG,
+        "-D__HIP_PLATFORM_AMD__",
+        f"-I{headers}",
+        "-shared",
+        "-fPIC",
+        "-o",
+        library,
+        ROOT / "tests/amd/hip.c",
+    ]
     subprocess.run(build, check=True)
     return {"LD_PRELOAD": library, "SMALTI_AMD_CLANG": ROOT / "tests/amd/clang", "HOST_CLANG": CLANG}
 
@@ -191,7 +206,7 @@ def test_kernels_run_through_hip(python, mock_hip):
             np.testing.assert_allclose(out.numpy(), exact, atol=5e-3)
             assert counts.numpy().tolist() == [4 * np.cumsum(np.arange(32) // 5)[at::3].sum() for at in range(3)]
             print(compiled.metadata.target.arch, compiled.n_regs, compiled.n_spills)
-        with pytest.raises(smalti.SmaltiError, match="HIP takes at most"):
+        with pytest.raises(ValueError, match="HIP takes at most"):
             kernel[(2**24,)](smalti.to_device(x, device), out, counts, 1 / 32, 32)
         with pytest.raises(smalti.DeviceError, match="gfx1100"):
             kernel[(1,)](*(smalti.to_device(it, "cuda:2") for it in (x, x, np.zeros(3, "i"))), 1.0, 32)

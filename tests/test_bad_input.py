@@ -133,7 +133,9 @@ def test_a_wrong_setting_is_named(monkeypatch, variable, value):
 
 def test_a_missing_driver_or_gpu(monkeypatch):
     monkeypatch.setenv("SMALTI_TARGET", "cuda:999")
-    with pytest.raises(smalti.DeviceError, match="no GPU cuda:999" if torch.cuda.is_available() else "no GPU can be used"):
+    with pytest.raises(
+        smalti.DeviceError, match="no GPU cuda:999" if torch.cuda.is_available() else "no GPU can be used"
+    ):
         put[(1,)](OUT, 1)
 
 

@@ -59,10 +59,10 @@ static double read_bf8(const void *p, int k) { return fnuz(((const unsigned char
 // An argument may hold braces and commas, so each builtin is a function.
 #define BUILTIN(name, sum, operand, of_a, of_b, each) \
   static sum name(operand a, operand b, sum c, int x, int y, int z) { return MFMA(of_a, of_b, each, a, b, c); }
-typedef float floats __attribute__((ext_vector_type(4)));
-typedef int ints __attribute__((ext_vector_type(4)));
-typedef short shorts __attribute__((ext_vector_type(4)));
-typedef _Float16 halves __attribute__((ext_vector_type(4)));
+typedef float floats __attribute__((vector_size(16)));
+typedef int ints __attribute__((vector_size(16)));
+typedef short shorts __attribute__((vector_size(8)));
+typedef _Float16 halves __attribute__((vector_size(8)));
 BUILTIN(__builtin_amdgcn_mfma_f32_16x16x16f16, floats, halves, f16, f16, 4)
 BUILTIN(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k, floats, shorts, bf16, bf16, 4)
 BUILTIN(__builtin_amdgcn_mfma_f32_16x16x4f32, floats, float, f32, f32, 1)
@@ -84,6 +84,7 @@ BUILTIN(__builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8, floats, long, bf8, bf8, 8)
 #define __builtin_amdgcn_readlane from_lane
 #define __builtin_amdgcn_readfirstlane(value) from_lane(value, 0)
 #define __builtin_amdgcn_s_barrier meet
+#define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_exp2f __builtin_exp2f
 #define __builtin_amdgcn_sqrtf __builtin_sqrtf

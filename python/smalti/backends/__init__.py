@@ -13,4 +13,8 @@ class Backend(NamedTuple):
     driver: type[DriverBase]
 
 
-backends = {"nvidia": Backend(CUDABackend, CudaDriver), "amd": Backend(HIPBackend, HIPDriver), "cpu": Backend(CPUBackend, CPUDriver)}
+backends = {
+    "nvidia": Backend(CUDABackend, CudaDriver),
+    "amd": Backend(HIPBackend, HIPDriver),
+    "cpu": Backend(CPUBackend, CPUDriver),
+}

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use smalti_ir::{BinaryOp, Inst, Scalar};
+use smalti_ir::{BinaryOp, Inst, Op, Scalar};
 use smalti_simt::{self as simt, Operand, Reg, RegClass, Space};
 
 use super::Lower;
@@ -72,6 +72,9 @@ impl Lower<'_> {
             let part = start..depth.min(start + at_once);
             let places: Vec<_> = passing.iter().map(|operand| self.write_lines(dot, operand, &part)).collect();
             places.iter().for_each(|place| self.touch_scratch(place, false));
+            if part.end == depth {
+                self.start_following_loads(dot);
+            }
             for byte in part.step_by((LANES_ON_A_LINE * unit) as usize) {
                 let mut read = |at: usize| self.read_lines(dot, &passing[at], &places[at], byte - start);
                 let rows = match &fragments {
@@ -86,6 +89,28 @@ impl Lower<'_> {
             places.iter().for_each(|place| self.scratch.free(place));
         }
         self.bound[data.results[0]] = Some(sums.into_iter().map(Operand::Reg).collect());
+    }
+
+    /// Lowers ahead of the MFMAs the loads that directly follow the dot, and their addresses. The operands' registers
+    /// are free by now, and the loads have all of the dot's time to arrive.
+    fn start_following_loads(&mut self, dot: Inst) {
+        let (func, result) = (self.func, self.func[dot].results[0]);
+        let is_movable = |&&inst: &&Inst| {
+            let data = &func[inst];
+            let is_address = data.op.is_pure() && data.results.iter().all(|&value| !self.structure.is_placed(value));
+            let is_load = matches!(data.op, Op::Load(hints) if !hints.volatile);
+            (is_address || is_load) && data.regions.is_empty() && !data.args.contains(&result)
+        };
+        let after = func[self.structure.block_of(dot)].insts.iter().skip_while(|&&inst| inst != dot).skip(1);
+        let early: Vec<Inst> = after.take_while(is_movable).copied().collect();
+        let source = self.code.source;
+        for inst in early {
+            if self.slice.insts.remove(inst) {
+                self.locate(inst);
+                self.inst(inst);
+            }
+        }
+        self.code.source = source;
     }
 
     fn passing_operands(&mut self, dot: Inst, has_fragments: bool) -> Vec<Passing> {

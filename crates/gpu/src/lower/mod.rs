@@ -127,8 +127,7 @@ impl Lower<'_> {
         let (func, plan) = (self.func, self.plan);
         let in_passes = |inst| plan.passes.iter().find(|(dot, tail)| **dot == inst || tail.contains(&inst));
         for &inst in &func[block].insts {
-            let loc = func[inst].loc;
-            self.code.source = SourceLine { file: loc.file, line: loc.line };
+            self.locate(inst);
             match (self.role, in_passes(inst)) {
                 _ if !self.slice.insts.contains(inst) => {}
                 (Role::Producer | Role::Storer, _) => self.assist(inst),
@@ -140,6 +139,11 @@ impl Lower<'_> {
                 (Role::Consumer, Some(_)) => {}
             }
         }
+    }
+
+    fn locate(&mut self, inst: Inst) {
+        let loc = self.func[inst].loc;
+        self.code.source = SourceLine { file: loc.file, line: loc.line };
     }
 
     /// An instruction, for a role that holds no tiles.

@@ -1,7 +1,8 @@
 //! Pipelines a loop of dots on a chip that has no asynchronous copies: each trip loads the next one's operands into
-//! registers, and they arrive while its own dots run.
+//! registers, and they arrive while its own dots run. Such a load stands right after the last dot that reads it, and
+//! lowering starts it as soon as that dot's operands are in shared memory.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smalti_ir::launch::Oracle;
 use smalti_ir::{BinaryOp, Block, Builder, CompareOp, Func, Inst, Op, Value};
 use smalti_opt::edit::{ValueMap, clone_inst, replace_uses};
@@ -11,8 +12,12 @@ use crate::plan::alias::{self, Access};
 use crate::plan::mma;
 use crate::structure::Structure;
 
-/// A load, after all in its loop that it depends on.
-type Recipe = Vec<Inst>;
+struct Recipe {
+    /// All in the loop that the load depends on, and then the load.
+    insts: Vec<Inst>,
+    load: Inst,
+    last_reader: Inst,
+}
 
 /// Returns how many loads now go ahead.
 pub fn prefetch_operands(func: &mut Func, dots: &[Inst], oracle: &mut Oracle, remarks: &mut Vec<Remark>) -> usize {
@@ -21,11 +26,12 @@ pub fn prefetch_operands(func: &mut Func, dots: &[Inst], oracle: &mut Oracle, re
     for &outer in structure.insts.iter().filter(|&&inst| func[inst].op == Op::For) {
         let body = &func[func[outer].regions[0]].insts;
         let operands = dots.iter().filter(|dot| body.contains(dot)).flat_map(|&dot| [(dot, 0), (dot, 1)]);
-        let loads: Vec<Inst> = operands.filter_map(|(dot, side)| Some(mma::stream(&structure, dot, side)?.0)).collect();
+        let last_readers: FxHashMap<Inst, Inst> =
+            operands.filter_map(|(dot, side)| Some((mma::stream(&structure, dot, side)?.0, dot))).collect();
         let mut recipes = Vec::new();
-        for &load in body.iter().filter(|inst| loads.contains(inst)) {
-            match recipe(&structure, outer, load, &accesses, oracle) {
-                Ok(recipe) => recipes.push(recipe),
+        for (&load, &last_reader) in body.iter().filter_map(|inst| last_readers.get_key_value(inst)) {
+            match steps(&structure, outer, load, &accesses, oracle) {
+                Ok(insts) => recipes.push(Recipe { insts, load, last_reader }),
                 Err(why) => remarks.push(Remark::on(func, load, format!("not pipelined: {why}"))),
             }
         }
@@ -36,13 +42,13 @@ pub fn prefetch_operands(func: &mut Func, dots: &[Inst], oracle: &mut Oracle, re
     loops.iter().map(|(.., recipes)| recipes.len()).sum()
 }
 
-fn recipe(
+fn steps(
     structure: &Structure,
     outer: Inst,
     load: Inst,
     accesses: &[Access],
     oracle: &mut Oracle,
-) -> Result<Recipe, &'static str> {
+) -> Result<Vec<Inst>, &'static str> {
     let (func, step) = (structure.func, structure.func[outer].args[2]);
     let body = &func[func[outer].regions[0]];
     if func.constant(step).is_none_or(|bits| func.ty(step).elem.signed(bits) <= 0) {
@@ -76,13 +82,13 @@ fn recipe(
 
 /// Appends a recipe to a block, for the trip whose index `map` gives. Returns what is loaded.
 fn follow(func: &mut Func, block: Block, recipe: &Recipe, map: &mut ValueMap) -> Value {
-    for &inst in recipe {
+    for &inst in &recipe.insts {
         if !map.contains_key(&func[inst].results[0]) {
             let copy = clone_inst(func, inst, map);
             func[block].insts.push(copy);
         }
     }
-    map[&func[recipe[recipe.len() - 1]].results[0]]
+    map[&func[recipe.load].results[0]]
 }
 
 /// Turns the loop into a branch that holds the first trip's loads and then the loop.
@@ -100,18 +106,16 @@ fn prefetch(func: &mut Func, parent: Block, outer: Inst, recipes: &[Recipe]) {
     let (left, after) = (builder.binary(BinaryOp::Sub, end, index), builder.binary(BinaryOp::Add, index, step));
     let has_next = builder.compare(CompareOp::ULt, step, left);
     let mut next = ValueMap::from_iter([(index, builder.select(has_next, after, index))]);
-    let (mut arrived, mut ahead) = (ValueMap::default(), Vec::new());
-    for inst in insts {
-        let Some(recipe) = recipes.iter().find(|recipe| recipe.last() == Some(&inst)) else {
-            func[body].insts.push(inst);
-            continue;
-        };
-        let loaded = func[inst].results[0];
-        ahead.push(follow(func, body, recipe, &mut next));
-        arrived.insert(loaded, func.add_block_param(body, func.ty(loaded).clone()));
+    for inst in insts.into_iter().filter(|&inst| recipes.iter().all(|recipe| recipe.load != inst)) {
+        func[body].insts.push(inst);
+        for recipe in recipes.iter().filter(|recipe| recipe.last_reader == inst) {
+            follow(func, body, recipe, &mut next);
+        }
     }
+    let loaded: Vec<Value> = recipes.iter().map(|recipe| func[recipe.load].results[0]).collect();
+    let arrived = loaded.iter().map(|&value| (value, func.add_block_param(body, func.ty(value).clone()))).collect();
     replace_uses(func, body, &arrived);
-    func[body].yields.extend(ahead);
+    func[body].yields.extend(loaded.iter().map(|value| next[value]));
 
     let types: Vec<_> = args[3..].iter().map(|&value| func.ty(value).clone()).collect();
     let pipelined = Builder::new(func, entered, data.loc).inst(Op::For, &args, &[body], &types);

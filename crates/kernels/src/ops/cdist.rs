@@ -206,9 +206,9 @@ impl Queue<'_> {
 
     fn room_for_pieces(&self, points: [&Tensor; 2], batches: u64) -> Result<[Pieces; 2]> {
         let work = working_type(points[0]);
-        // bfloat16 holds 8 bits, and has the range of float32.
+        // NVIDIA's tensor cores have no float32. bfloat16 holds 8 bits, and has the range of float32.
         let (element, count) = match points[0].element {
-            _ if self.machine()? == Machine::Cpu || work == DType::FP64 => (work, 1),
+            _ if self.machine()? == Machine::Cpu || self.target().is_amd() || work == DType::FP64 => (work, 1),
             DType::BF16 => (DType::BF16, 1),
             DType::FP16 => (DType::BF16, 2),
             _ => (DType::BF16, 3),

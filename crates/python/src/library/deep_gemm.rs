@@ -106,7 +106,7 @@ impl GemmCall {
     fn compile(&self, py: Python<'_>, config: Option<usize>) -> PyResult<(String, Vec<String>, String)> {
         let variant = detached(py, || self.gemm(config)?.compile(self.target))?;
         let code = variant.listing(Stage::Ptx).or_else(|| variant.listing(Stage::C));
- Ok((variant.schedule().unwrap_or_default(), variant.remarks(), code.unwrap_or_default()))
+        Ok((variant.schedule().unwrap_or_default(), variant.remarks(), code.unwrap_or_default()))
     }
 }
 

@@ -9,6 +9,10 @@ use smalti_num::Scalar;
 
 use crate::{Architecture, Inst, Kernel, Op, Operand, ParamKind, Reg, RegClass, ShuffleMode, Special, Stmt};
 
+/// No instruction may move across every so many MFMAs. Clang would otherwise load the operands of a whole dot first, and
+/// run out of registers.
+const MFMAS_SCHEDULED_TOGETHER: u32 = 32;
+
 /// The kernel's name in the code object. The prefix keeps it apart from C's words and the prelude's.
 pub fn symbol(kernel: &Kernel) -> String {
     format!("smalti_{}", crate::ptx::symbol(kernel))
@@ -24,7 +28,7 @@ pub fn compiler_flags(architecture: Architecture) -> Vec<String> {
 
 /// The C of an AMD kernel that passes [`verify`](crate::verify).
 pub fn print(kernel: &Kernel) -> String {
-    let mut printer = Printer { kernel, text: include_str!("prelude.h").to_owned() };
+    let mut printer = Printer { kernel, text: include_str!("prelude.h").to_owned(), mfmas: 0 };
     if kernel.fuse_multiply_add {
         printer.line("#pragma clang fp contract(fast)");
     }
@@ -60,6 +64,8 @@ fn type_of(class: RegClass) -> &'static str {
 struct Printer<'a> {
     kernel: &'a Kernel,
     text: String,
+    /// Since the last barrier.
+    mfmas: u32,
 }
 
 impl Printer<'_> {
@@ -86,6 +92,11 @@ impl Printer<'_> {
                     let guard = inst.guard.map(|guard| format!("if ({}) ", self.register(guard))).unwrap_or_default();
                     let statement = self.statement(inst);
                     self.line(&(guard + &statement));
+                    let is_mfma = matches!(inst.op, Op::Mfma { .. });
+                    self.mfmas = if inst.op == Op::BarrierSync { 0 } else { self.mfmas + u32::from(is_mfma) };
+                    if is_mfma && self.mfmas.is_multiple_of(MFMAS_SCHEDULED_TOGETHER) {
+                        self.line("__builtin_amdgcn_sched_barrier(0);");
+                    }
                 }
                 Stmt::If { condition, then, otherwise } => {
                     self.line(&format!("if ({}) {{", self.uniform(*condition)));

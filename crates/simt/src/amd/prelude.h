@@ -9,7 +9,7 @@ typedef long i64;
 typedef _Float16 f16;
 typedef float f32;
 typedef double f64;
-#define VECTOR(type, count) typedef type type##x##count __attribute__((ext_vector_type(count)))
+#define VECTOR(type, count) typedef type type##x##count __attribute__((vector_size(count * sizeof(type))))
 VECTOR(u16, 2); VECTOR(u16, 4); VECTOR(u32, 2); VECTOR(u32, 4); VECTOR(u64, 2);
 VECTOR(i16, 4); VECTOR(i32, 4); VECTOR(f16, 4); VECTOR(f32, 4);
 #define GLOBAL __attribute__((address_space(1)))
@@ -49,7 +49,9 @@ INTEGERS(16) INTEGERS(32) INTEGERS(64)
 
 INLINE u32 shuffle(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute(4 * (lane & 63), value); }
 
+// Work that drifted across a barrier would keep all that it read from shared memory in registers.
 INLINE void barrier(void) {
+  __builtin_amdgcn_sched_barrier(0);
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");

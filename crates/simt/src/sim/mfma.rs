@@ -55,18 +55,25 @@ mod tests {
         let four = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0], [8, 0], [0, 4], [0, 8]];
         let eight = [[0, 1], [0, 2], [0, 4], [1, 0], [2, 0], [4, 0], [8, 0], [0, 8], [0, 16]];
         let one = [[1, 0], [2, 0], [4, 0], [8, 0], [0, 1], [0, 2]];
-        let cases: [(_, &[_]); 5] =
-            [(Scalar::F16, &four), (Scalar::I8, &four), (Scalar::I8, &eight), (Scalar::F8E4M3Fnuz, &eight), (Scalar::F32, &one)];
+        let cases: [(_, &[_]); 5] = [
+            (Scalar::F16, &four),
+            (Scalar::I8, &four),
+            (Scalar::I8, &eight),
+            (Scalar::F8E4M3Fnuz, &eight),
+            (Scalar::F32, &one),
+        ];
         for (ty, of_a) in cases {
             // b's layout is a's, transposed.
-            let element = |side: usize, [line, k]: [usize; 2]| ((line * (3 + side) + k * k + line * k) % 13) as f64 - 6.0;
+            let element =
+                |side: usize, [line, k]: [usize; 2]| ((line * (3 + side) + k * k + line * k) % 13) as f64 - 6.0;
             let (each, per_word) = (1 << (of_a.len() - 6), 4 / ty.bytes() as usize);
             let (words, mut registers) = (each / per_word, Registers::new(&[RegClass::B32; 8], 64));
             for (side, number) in (0..2).flat_map(|side| (0..64 * each).map(move |number| (side, number))) {
                 let (lane, place) = (number / each, number % each);
                 let word = &mut registers.get_mut(Reg((4 + side * words + place / per_word) as u32))[lane];
                 let below = if place % per_word == 0 { 0 } else { *word };
-                *word = below | ty.from_f64(element(side, sum(of_a, number))) << (place % per_word * ty.bits() as usize);
+                *word =
+                    below | ty.from_f64(element(side, sum(of_a, number))) << (place % per_word * ty.bits() as usize);
             }
             let operands = (4..4 + 2 * words as u32).map(|number| Operand::Reg(Reg(number)));
             let (outputs, inputs) = ((0..4).map(Reg).collect(), operands.chain([Operand::Imm(0); 4]).collect());
