@@ -10,7 +10,7 @@ from test_ptxas import PTXAS, assemble_ptx
 
 def assert_is_rolled(compiled, folder):
     if "ptx" in compiled.asm:
-        assert compiled.asm["ptx"].count("\n") < 1500
+        assert compiled.asm["ptx"].count(";\n") < 1500
         if PTXAS:
             assemble_ptx(compiled.asm["ptx"], folder)
 

@@ -1,6 +1,7 @@
 """A compiler for Triton kernels, for Hopper GPUs and for CPUs."""
 
 import importlib
+import os
 
 from . import _C as _C
 from . import backends, compiler, knobs, language, runtime, testing, tools
@@ -81,3 +82,7 @@ def next_power_of_2(n: int) -> int:
 
 def set_allocator(allocator: object) -> None:
     """Triton needs scratch memory for descriptors made in a kernel. smalti needs none, and never calls `allocator`."""
+
+
+if _order := os.environ.get("SMALTI_OBSERVER"):
+    importlib.import_module(f"{__name__}._inspect").observe_as_told(_order)

@@ -16,7 +16,7 @@ mod verify;
 pub use builder::Builder;
 pub use error::Error;
 pub use func::{Block, BlockData, Def, Func, Inst, InstData, Loc, Param, Value, Values};
-pub use interpret::{interpret, trace};
+pub use interpret::{Access, Monitor, interpret, interpret_program, trace};
 pub use op::{DotPrecision, MemoryHints, Op};
 pub use smalti_num::{
     AtomicOp, BinaryOp, CacheHint, CastOp, CompareOp, Eviction, MemoryOrder, MemoryScope, Scalar, UnaryOp,

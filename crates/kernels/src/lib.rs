@@ -38,7 +38,7 @@ pub use config::Config;
 pub use gemm::{Gemm, Grouping, Settings};
 #[doc(hidden)]
 pub use program::Program;
-pub use program::compilations;
+pub use program::{compilations, compiled_source};
 pub use quantize::Quantize;
 pub use smalti_front::DType;
 pub use smalti_runtime::Stream;

@@ -1,5 +1,6 @@
 //! Compiles a tile program once for each kind of call, and launches it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -16,6 +17,13 @@ static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
 /// How many variants of the library's kernels this process has compiled.
 pub fn compilations() -> usize {
     COMPILATIONS.load(Relaxed)
+}
+
+static SOURCES: Mutex<BTreeMap<&str, String>> = Mutex::new(BTreeMap::new());
+
+/// The text that the lines of a file's kernels refer to, if one of them has been compiled.
+pub fn compiled_source(file: &str) -> Option<String> {
+    SOURCES.lock().unwrap_or_else(PoisonError::into_inner).get(file).cloned()
 }
 
 type Kernels = FxHashMap<(Signature, Target, Options), Arc<Kernel>>;
@@ -80,6 +88,7 @@ impl Program {
         let arguments: Vec<_> = self.parameters().zip(std::iter::from_fn(|| next_argument(&mut signature))).collect();
         // A later definition hides an earlier import, and the program's own lines keep their numbers.
         let source = format!("{}\n{COMMON}", self.source);
+        SOURCES.lock().unwrap_or_else(PoisonError::into_inner).insert(self.file, source.clone());
         smalti_front::compile_module(self.file, &source, self.name, &arguments)
             .map_err(|diagnostic| Error::Internal(diagnostic.to_string()))
     }

@@ -25,7 +25,7 @@ pub fn runtime_error(error: Error) -> PyErr {
         }
         Error::Assembly(_) | Error::Gpu(_) | Error::Cpu(_) => CompilationError::new_err(message),
         Error::Toolchain(_) => ToolchainError::new_err(message),
-        Error::Fault(_) => KernelFault::new_err(message),
+        Error::Fault(_) => crate::observe::raised().unwrap_or_else(|| KernelFault::new_err(message)),
         _ => SmaltiError::new_err(message),
     }
 }

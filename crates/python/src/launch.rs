@@ -11,6 +11,7 @@ use smalti_runtime::{Kernel, Stream, Target, Variant};
 
 use crate::arrays::{Place, torch};
 use crate::errors::{about, runtime_error};
+use crate::observe::Announcement;
 use crate::signature::{Arguments, Signature};
 use crate::values::{Pointer, Values, small_integer};
 
@@ -180,6 +181,7 @@ pub fn run<'a>(
             return Err(PyValueError::new_err(format!("`{parameter}` is a MockTensor, which only `warmup` takes")));
         }
     }
+    let _announcement = Announcement::of(live.pointers);
     if destination.copies {
         let launch = live.resolve();
         // SAFETY: the kernel was specialised on these values, and the arrays are on the host and held until it ends.

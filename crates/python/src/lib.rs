@@ -9,6 +9,7 @@ mod fastcall;
 mod host;
 mod launch;
 mod library;
+mod observe;
 mod options;
 mod package;
 mod program;
@@ -44,6 +45,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<dispatcher::Dispatcher>()?;
     module.add_function(wrap_pyfunction!(dispatcher::set_watched, module)?)?;
     module.add_function(wrap_pyfunction!(dispatcher::note_source_edit, module)?)?;
+    module.add_class::<observe::Observed>()?;
+    module.add_function(wrap_pyfunction!(observe::observe, module)?)?;
+    module.add_function(wrap_pyfunction!(observe::library_source, module)?)?;
     module.add_class::<tuning::Backup>()?;
     module.add_function(wrap_pyfunction!(tuning::recall, module)?)?;
     module.add_function(wrap_pyfunction!(tuning::remember, module)?)?;

@@ -98,7 +98,8 @@ impl Kernel {
     }
 
     fn huge_for(&self, launch: &dyn Launch) -> Option<&Huge> {
-        self.huge.as_ref().filter(|huge| huge.is_needed(launch))
+        let may_widen = || crate::observer().is_none_or(|observer| !observer.wants_indices_as_written());
+        self.huge.as_ref().filter(|huge| huge.is_needed(launch) && may_widen())
     }
 
     /// The variant for `launch`, compiled now if need be.

@@ -1,5 +1,7 @@
 //! The code of a kernel for one kind of launch.
 
+pub mod observe;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -39,6 +41,7 @@ pub struct Times {
 
 pub struct Variant {
     func: Arc<Func>,
+    target: Target,
     code: Code,
     driver: DriverOptions,
     pub(crate) times: Times,
@@ -105,7 +108,7 @@ impl Variant {
                 Code::Cuda(compiled, function)
             }
         };
-        Ok(Self { func: func.clone(), code, driver, times })
+        Ok(Self { func: func.clone(), target, code, driver, times })
     }
 
     pub(crate) fn admits(&self, launch: &dyn Launch) -> bool {
@@ -123,6 +126,10 @@ impl Variant {
     pub unsafe fn run(&self, launch: &dyn Launch, stream: Stream) -> Result<()> {
         if within(launch.grid(), LARGEST_GRID)?.contains(&0) {
             return Ok(());
+        }
+        if let Some(observer) = observe::observer() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_by(observer, launch, stream) };
         }
         if self.driver.cooperative {
             self.check_cooperation(launch.grid())?;
@@ -180,10 +187,10 @@ impl Variant {
 
     /// Whether [`Variant::run`] may ask a launch for its allocations.
     pub fn checks_bounds(&self) -> bool {
-        matches!(self.code, Code::Interpreted(_) | Code::Simulated(..))
+        matches!(self.code, Code::Interpreted(_) | Code::Simulated(..)) || observe::observer().is_some()
     }
 
-    fn gpu_code(&self) -> Option<&smalti_gpu::Compiled> {
+    pub fn gpu_code(&self) -> Option<&smalti_gpu::Compiled> {
         match &self.code {
             Code::Simulated(compiled, _) | Code::Cuda(compiled, _) | Code::Hip(compiled, _) => Some(compiled),
             Code::Interpreted(_) | Code::Cpu(..) => None,

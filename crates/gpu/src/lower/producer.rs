@@ -46,7 +46,7 @@ impl Lower<'_> {
             for n in tiles {
                 let missed = self.code.not(by_tma(&placements[n]));
                 self.code.open();
-                self.gather(&loads[n], slot.tiles[n]);
+                self.on_line_of(&loads[n], |this| this.gather(&loads[n], slot.tiles[n]));
                 self.code.close_if(missed);
             }
             self.code.effect(simt::Op::CopyAsyncArrive, &[slot.full]);
@@ -54,7 +54,7 @@ impl Lower<'_> {
             self.code.close_if(gathers);
         }
         for (load, &tile) in loads.iter().zip(&slot.tiles).filter(|(load, _)| load.is_scalar()) {
-            self.copy_async(load, leads, tile, &Coords::new());
+            self.on_line_of(load, |this| this.copy_async(load, leads, tile, &Coords::new()));
             self.code.emit(leads, simt::Op::CopyAsyncArrive, &[], &[slot.full]);
         }
 
@@ -77,8 +77,16 @@ impl Lower<'_> {
         for (n, placement) in placements.iter().enumerate().filter_map(|(n, placement)| Some((n, placement.as_ref()?)))
         {
             let guard = self.code.both(leads, placement.is_valid);
-            self.copy_boxes(&loads[n], placement, guard, &slot, n);
+            self.on_line_of(&loads[n], |this| this.copy_boxes(&loads[n], placement, guard, &slot, n));
         }
+    }
+
+    /// A channel's loads are all made at the last, but each belongs to its own line of the source.
+    fn on_line_of(&mut self, load: &RingLoad, work: impl FnOnce(&mut Self)) {
+        let loc = self.func[load.inst].loc;
+        let outer = std::mem::replace(&mut self.code.source, simt::SourceLine { file: loc.file, line: loc.line });
+        work(self);
+        self.code.source = outer;
     }
 
     /// Where the other block of the cluster wants the same tile, each fetches one half for both.

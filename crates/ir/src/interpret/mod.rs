@@ -4,6 +4,8 @@
 //! sum in F64 and round once, whatever their precision allows.
 
 mod memory;
+mod monitor;
+mod overflow;
 mod tile;
 
 use std::io::Write;
@@ -12,6 +14,9 @@ use std::rc::Rc;
 use cranelift_entity::SecondaryMap;
 
 use self::memory::Memory;
+use self::monitor::Watch;
+pub use self::monitor::{Access, Monitor};
+use self::overflow::Wraps;
 use self::tile::AxisView;
 use crate::launch::Launch;
 use crate::print::{self, Notation};
@@ -37,20 +42,9 @@ pub unsafe fn interpret(func: &Func, launch: &dyn Launch) -> Result<(), Error> {
 /// As for [`interpret`].
 pub unsafe fn trace(func: &Func, launch: &dyn Launch, watch: &mut dyn FnMut(Value, &[u64])) -> Result<(), Error> {
     verify(func)?;
-    let mut values = SecondaryMap::new();
-    let mut allocations = Vec::new();
-    for (index, &param) in func[func.body].params.iter().enumerate() {
-        let elem = func.ty(param).elem;
-        let allocation = if elem == Scalar::Ptr { launch.allocation(index) } else { None };
-        let untracked = elem == Scalar::Ptr && allocation.is_none();
-        values[param] = Tile { bits: Rc::new(vec![elem.truncate(launch.argument(index))]), untracked };
-        watch(param, &values[param].bits);
-        allocations.extend(allocation);
-    }
-    // SAFETY: the caller vouches for the allocations and for untracked pointers.
-    let memory = unsafe { Memory::new(allocations) };
-    let grid = launch.grid();
-    let mut machine = Machine { func, grid, program: [0; 3], values, memory, watch };
+    let (grid, mut watch) = (launch.grid(), Watch(watch));
+    // SAFETY: the caller makes the same promises.
+    let mut machine = unsafe { Machine::new(func, launch, &mut watch) };
     for z in 0..grid[2] {
         for y in 0..grid[1] {
             for x in 0..grid[0] {
@@ -62,16 +56,39 @@ pub unsafe fn trace(func: &Func, launch: &dyn Launch, watch: &mut dyn FnMut(Valu
     Ok(())
 }
 
+/// Runs one program of a function that passes [`verify`], under the eye of `monitor`.
+///
+/// # Safety
+///
+/// As for [`interpret`], for the accesses that the monitor lets happen.
+pub unsafe fn interpret_program(
+    func: &Func,
+    launch: &dyn Launch,
+    program: [u32; 3],
+    monitor: &mut dyn Monitor,
+) -> Result<(), Error> {
+    // SAFETY: the caller makes the same promises.
+    let mut machine = Machine { program, ..unsafe { Machine::new(func, launch, monitor) } };
+    machine.block(func.body, Vec::new()).map(drop)
+}
+
 #[derive(Clone, Default)]
 struct Tile {
     bits: Rc<Vec<u64>>,
     /// It holds pointers that need not lie in any allocation that we know.
     untracked: bool,
+    wraps: Wraps,
+}
+
+impl Tile {
+    fn new(bits: Vec<u64>, untracked: bool) -> Self {
+        Self { bits: Rc::new(bits), untracked, wraps: None }
+    }
 }
 
 impl From<Vec<u64>> for Tile {
     fn from(bits: Vec<u64>) -> Self {
-        Self { bits: Rc::new(bits), untracked: false }
+        Self::new(bits, false)
     }
 }
 
@@ -81,10 +98,29 @@ struct Machine<'a> {
     program: [u32; 3],
     values: SecondaryMap<Value, Tile>,
     memory: Memory,
-    watch: &'a mut dyn FnMut(Value, &[u64]),
+    monitor: &'a mut dyn Monitor,
 }
 
-impl Machine<'_> {
+impl<'a> Machine<'a> {
+    /// # Safety
+    ///
+    /// As for [`interpret`].
+    unsafe fn new(func: &'a Func, launch: &dyn Launch, monitor: &'a mut dyn Monitor) -> Self {
+        let mut values = SecondaryMap::<Value, Tile>::new();
+        let mut allocations = Vec::new();
+        for (index, &param) in func[func.body].params.iter().enumerate() {
+            let elem = func.ty(param).elem;
+            let allocation = if elem == Scalar::Ptr { launch.allocation(index) } else { None };
+            let untracked = elem == Scalar::Ptr && allocation.is_none();
+            values[param] = Tile::new(vec![elem.truncate(launch.argument(index))], untracked);
+            monitor.defined(param, &values[param].bits);
+            allocations.extend(allocation);
+        }
+        // SAFETY: the caller vouches for the allocations and for untracked pointers.
+        let memory = unsafe { Memory::new(allocations) };
+        Self { func, grid: launch.grid(), program: [0; 3], values, memory, monitor }
+    }
+
     fn block(&mut self, block: Block, params: Vec<Tile>) -> Result<Vec<Tile>, Error> {
         let block = &self.func[block];
         self.define(&block.params, params);
@@ -96,7 +132,7 @@ impl Machine<'_> {
 
     fn define(&mut self, values: &[Value], tiles: impl IntoIterator<Item = Tile>) {
         for (&value, tile) in values.iter().zip(tiles) {
-            (self.watch)(value, &tile.bits);
+            self.monitor.defined(value, &tile.bits);
             self.values[value] = tile;
         }
     }
@@ -107,12 +143,14 @@ impl Machine<'_> {
 
     fn inst(&mut self, inst: Inst) -> Result<(), Error> {
         let data = &self.func[inst];
+        self.monitor.executes(inst).map_err(|why| self.fault(inst, &why))?;
         let results = match data.op {
             Op::For => self.for_loop(data)?,
             Op::While => {
                 let mut carried = self.tiles(&data.args);
                 while self.block(data.regions[0], carried.clone())?[0].bits[0] != 0 {
                     carried = self.block(data.regions[1], carried)?;
+                    self.monitor.repeats(inst).map_err(|why| self.fault(inst, &why))?;
                 }
                 carried
             }
@@ -135,7 +173,7 @@ impl Machine<'_> {
                 return Err(Error { instruction: None, ..error });
             }
             Op::Assert { .. } | Op::Barrier | Op::AwaitPriorGrid | Op::StartNextGrid => Vec::new(),
-            _ => vec![self.compute(data)],
+            _ => vec![Tile { wraps: self.wraps(inst), ..self.compute(data) }],
         };
         self.define(&data.results, results);
         Ok(())
@@ -156,9 +194,20 @@ impl Machine<'_> {
     fn access(&mut self, inst: Inst) -> Result<Tile, Error> {
         let data = &self.func[inst];
         let elem = self.func.ty(data.args[2]).elem;
-        let args = self.tiles(&data.args);
+        let mut args = self.tiles(&data.args);
+        let access = Access {
+            inst,
+            pointers: &args[0].bits,
+            mask: &args[1].bits,
+            values: &args[args.len() - 1].bits,
+            expected: &args[2].bits,
+            wraps: args[0].wraps.as_ref().map(|wraps| &wraps[..]),
+        };
+        if let Some(mask) = self.monitor.accesses(&access) {
+            args[1] = mask.into();
+        }
         let bits = self.memory.access(&data.op, elem, &args).map_err(|fault| self.fault(inst, &fault))?;
-        Ok(Tile { bits: Rc::new(bits), untracked: elem == Scalar::Ptr })
+        Ok(Tile::new(bits, elem == Scalar::Ptr))
     }
 
     fn fault(&self, inst: Inst, what: &str) -> Error {
@@ -203,7 +252,7 @@ impl Machine<'_> {
         };
         let untracked = ty.elem == Scalar::Ptr
             && (matches!(data.op, Op::Cast(_)) || data.args.iter().any(|&arg| self.values[arg].untracked));
-        Tile { bits: Rc::new(bits), untracked }
+        Tile::new(bits, untracked)
     }
 
     /// Runs the region of a reduction or a scan on many lanes at once: each of its scalars holds one element a lane.
@@ -222,7 +271,7 @@ impl Machine<'_> {
 
     /// Combined pointers may come from any operand, or from outside the region.
     fn combined(&self, data: &InstData, results: Vec<Vec<u64>>) -> Vec<Tile> {
-        let tile = |(bits, &value)| Tile { bits: Rc::new(bits), untracked: self.func.ty(value).elem == Scalar::Ptr };
+        let tile = |(bits, &value)| Tile::new(bits, self.func.ty(value).elem == Scalar::Ptr);
         results.into_iter().zip(&data.results).map(tile).collect()
     }
 

@@ -8,8 +8,8 @@ use smalti_ir::{BinaryOp, Block, CastOp, CompareOp, Def, Func, Inst, Op, Scalar,
 
 pub struct Indices {
     members: EntitySet<Value>,
-    pub counters: EntitySet<Value>,
-    pub owners: Owners,
+    pub(super) counters: EntitySet<Value>,
+    pub(super) owners: Owners,
 }
 
 /// The instruction that has each region.
@@ -64,7 +64,7 @@ impl Indices {
         self.members.contains(value)
     }
 
-    pub fn remove(&mut self, value: Value) {
+    pub(super) fn remove(&mut self, value: Value) {
         self.members.remove(value);
     }
 }

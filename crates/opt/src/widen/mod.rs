@@ -8,7 +8,7 @@ mod hazard;
 mod indices;
 
 pub use hazard::Hazard;
-use indices::Indices;
+pub use indices::Indices;
 use smalti_ir::{Block, Builder, CastOp, Func, Inst, Op, Scalar, Value, Values};
 
 use crate::edit::ValueMap;

@@ -17,8 +17,12 @@ const LOG_BYTES: usize = 16 << 10;
 pub fn load(ptx: &str) -> Result<sys::CUmodule> {
     let text = CString::new(ptx).map_err(|_| Error::Internal("the PTX holds a NUL".into()))?;
     let (mut module, mut log) = (ptr::null_mut(), vec![0u8; LOG_BYTES]);
-    let mut options = [JitOption::CU_JIT_ERROR_LOG_BUFFER, JitOption::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(LOG_BYTES)];
+    let mut options = [
+        JitOption::CU_JIT_ERROR_LOG_BUFFER,
+        JitOption::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        JitOption::CU_JIT_GENERATE_LINE_INFO,
+    ];
+    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(LOG_BYTES), ptr::without_provenance_mut(1)];
     let (image, count) = (text.as_ptr().cast(), options.len() as u32);
     // SAFETY: the text ends in a NUL, each option has its value, and the log has the size that is given.
     let loaded =

@@ -10,23 +10,25 @@ macro_rules! emit {
 mod arithmetic;
 mod asynchronous;
 mod calls;
+mod lines;
 mod memory;
 mod mma;
 mod operand;
 
 use std::fmt::{self, Write};
 
-use crate::{Architecture, Inst, Kernel, Op, ParamKind, RegClass, Special, Stmt};
+use crate::{Architecture, Inst, Kernel, Op, ParamKind, RegClass, SourceLine, Special, Stmt};
 use calls::Declarations;
 use operand::{Names, Register, Type};
 
 /// The PTX module of a kernel that passes [`verify`](crate::verify). Its one entry is named [`symbol`].
 pub fn print(kernel: &Kernel) -> String {
     let (names, declarations) = (Names::new(kernel), Declarations::default());
-    let mut printer = Printer { kernel, text: String::new(), names, declarations, guard: None, labels: 0 };
+    let source = SourceLine::default();
+    let mut printer = Printer { kernel, text: String::new(), names, declarations, guard: None, labels: 0, source };
     printer.body(&kernel.body);
     let header = fmt::from_fn(|f| write_header(f, &printer));
-    [&header.to_string(), &printer.text, "ret;\n}\n"].concat()
+    [&header.to_string(), &printer.text, "ret;\n}\n", &printer.files()].concat()
 }
 
 /// The kernel's name as a PTX identifier. It has no `$`, which starts every other name in the module.
@@ -85,6 +87,8 @@ struct Printer<'a> {
     /// That of the instruction being printed.
     guard: Option<Register>,
     labels: u32,
+    /// The last that was announced.
+    source: SourceLine,
 }
 
 #[derive(Clone, Copy)]
@@ -129,6 +133,7 @@ impl Printer<'_> {
         for stmt in body {
             match stmt {
                 Stmt::Inst(inst) => {
+                    self.locate(inst.source);
                     self.guard = inst.guard.map(|guard| self.names.of(guard));
                     self.inst(inst);
                     self.guard = None;

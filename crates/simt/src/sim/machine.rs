@@ -120,7 +120,7 @@ impl<'a> Machine<'a> {
         (self.launch.kernel.threads / self.launch.kernel.architecture.lanes()) as usize
     }
 
-    fn start_cluster(&mut self, [x, y, z]: [u32; 3]) {
+    pub fn start_cluster(&mut self, [x, y, z]: [u32; 3]) {
         let (kernel, per_block) = (self.launch.kernel, self.warps_per_block());
         self.global.forget_accesses();
         self.agents = Agents::default();

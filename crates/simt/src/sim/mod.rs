@@ -25,6 +25,7 @@ mod mfma;
 mod mma;
 mod order;
 mod print;
+mod probe;
 mod program;
 mod registers;
 mod shadow;
@@ -33,6 +34,7 @@ mod warpgroup;
 use std::ops::Range;
 
 pub use fault::{Fault, FaultKind};
+pub use probe::{Request, probe};
 
 use crate::{Argument, Kernel, ParamKind};
 use fault::Outcome;

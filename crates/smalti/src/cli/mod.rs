@@ -18,10 +18,24 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 #[command(name = "smalti", version)]
 enum Action {
     /// Run a Python program with `triton` meaning smalti, in its child processes too
-    #[command(override_usage = "smalti run FILE [ARGUMENTS]...\n       smalti run -m MODULE [ARGUMENTS]...")]
+    #[command(
+        override_usage = "smalti run [OPTIONS] FILE [ARGUMENTS]...\n       smalti run [OPTIONS] -m MODULE [ARGUMENTS]..."
+    )]
     Run {
+        /// Report accesses outside a tensor, offsets that overflow and races between programs; needs no GPU
+        #[arg(long)]
+        sanitize: bool,
+        /// Let a sanitized kernel reach all of the storage that a view is part of
+        #[arg(long, requires = "sanitize")]
+        whole_storage: bool,
         /// What to pass to Python
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Run a Python program, and say what each of its kernels got from the compiler and why it is no faster
+    #[command(disable_help_flag = true)]
+    Explain {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
     /// Print a kernel's tile IR, thread IR, PTX or C, or write C that launches it; needs no GPU
@@ -63,7 +77,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
         }
     };
     let outcome = catch_panics(|| match action {
-        Action::Run { arguments } => run(python, &["smalti._run"], &arguments),
+        Action::Run { sanitize: true, whole_storage, arguments } => {
+            run(python, &["smalti._inspect", "sanitize", if whole_storage { "storage" } else { "tensor" }], &arguments)
+        }
+        Action::Run { arguments, .. } => run(python, &["smalti._run"], &arguments),
+        Action::Explain { arguments } => run(python, &["smalti._inspect", "explain"], &arguments),
         Action::Check { arguments } => run(python, &["smalti._measure", "check"], &arguments),
         Action::Bench { arguments } => run(python, &["smalti._measure", "bench"], &arguments),
         Action::Compile(request) => compile::compile(&request),
