@@ -9,13 +9,13 @@ import subprocess
 
 import pytest
 import torch
-from conftest import ROOT
-from test_before_hopper import matmul
-from test_ptxas import CompileOnly, empty
 
 import smalti
 import smalti.language as tl
+from conftest import ROOT
 from smalti import _native, deep_gemm, ops
+from test_before_hopper import matmul
+from test_ptxas import CompileOnly, empty
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 E4M3, E4M3_FNUZ, E5M2_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz

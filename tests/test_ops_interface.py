@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from smalti import ops
 from test_huge_tensors import huge
@@ -74,6 +75,18 @@ def test_autocast_gives_the_types_of_pytorch():
         torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2)
         leaf_of = filters if name == "conv2d" else x
         assert torch.autograd.grad(got.sum(), leaf_of, retain_graph=True)[0].dtype == torch.float32
+
+
+def test_whatever_watches_pytorch_sees_the_operators():
+    x = torch.randn(3, 4)
+    traced = make_fx(lambda x: ops.softmax(x))(x)
+    assert "smalti.softmax" in traced.code
+    assert ops.softmax(x.to("meta")).shape == x.shape
+    torch.testing.assert_close(torch.vmap(ops.softmax)(x), x.softmax(1))
+    negated = torch.complex(x, x).conj().imag
+    torch.testing.assert_close(ops.softmax(negated), (-x).softmax(1))
+    with torch.inference_mode():
+        torch.testing.assert_close(ops.softmax(x), x.softmax(1))
 
 
 def test_a_second_derivative_is_right_or_refused():

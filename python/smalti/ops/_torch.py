@@ -15,6 +15,7 @@ from ._arguments import Shape
 
 #: Tests put a recorder here.
 run = Operators()
+_DEFINED: dict[str, Any] = {}
 _AUTOCAST = torch.library.Library("smalti", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
@@ -23,11 +24,40 @@ class _Idle:
         return lambda *arguments: None
 
 
+def _is_unobserved(arguments: tuple[Any, ...]) -> bool:
+    """Whether PyTorch's dispatcher would only pass a call on, which takes longer than a small kernel."""
+    state = torch._C
+    if (
+        state._len_torch_dispatch_stack()
+        or state._len_torch_function_stack()
+        or state._is_any_autocast_enabled()
+        or state._are_functorch_transforms_active()
+        or state._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.autograd.profiler._is_profiler_enabled
+    ):
+        return False
+    wants_gradients = torch.is_grad_enabled()
+    for it in arguments:
+        if isinstance(it, Tensor):
+            is_ordinary = type(it) in (Tensor, torch.nn.Parameter) and (it.is_cpu or it.is_cuda) and not it.is_neg()
+            if not is_ordinary or (wants_gradients and it.requires_grad):
+                return False
+    return True
+
+
 def _define(function: Callable[..., Any], schema: str, mutates: tuple[str, ...] = ()) -> Any:
     name = f"smalti::{function.__name__}"
     operator = torch.library.custom_op(name, lambda *given: function(run, *given), mutates_args=mutates, schema=schema)
     operator.register_fake(lambda *given: function(cast(Operators, _Idle()), *given))
-    return operator
+    _DEFINED[function.__name__] = operator
+
+    def call(*arguments: Any) -> Any:
+        if not mutates and not torch.compiler.is_compiling() and _is_unobserved(arguments):
+            return function(run, *arguments)
+        return operator(*arguments)
+
+    return call
 
 
 _SETTINGS = "bool is_causal, float? scale, float dropout_p, bool allow_tf32"
@@ -104,7 +134,7 @@ def scratch(size: int, gpu: int) -> Tensor:
 
 
 def _differentiable(
-    operator: Any, tensors: int, keeps_result: bool, keeps_inputs: bool = True
+    name: str, tensors: int, keeps_result: bool, keeps_inputs: bool = True
 ) -> Callable[[Callable[..., Any]], None]:
     """Registers a function of the needed gradients' flags, the result's gradient, the inputs and perhaps the results.
 
@@ -123,7 +153,7 @@ def _differentiable(
             gradients = formula(needs, gradient, *ctx.saved_tensors, *ctx.settings)
             return tuple(gradients[at] if is_needed else None for at, is_needed in enumerate(needs))
 
-        operator.register_autograd(backward, setup_context=save)
+        _DEFINED[name].register_autograd(backward, setup_context=save)
 
     return register
 
@@ -144,17 +174,17 @@ def _before_activation(gradient: Tensor, activation: str | None, recompute: Call
     return formulas[activation]()
 
 
-@_differentiable(attention, 5, keeps_result=True)
+@_differentiable("attention", 5, keeps_result=True)
 def _(needs: tuple[bool, ...], gradient: Tensor, *saved: Any) -> Any:
     return attention_backward(*saved[:7], gradient, needs[3], *saved[7:])
 
 
-@_differentiable(cdist, 2, keeps_result=True)
+@_differentiable("cdist", 2, keeps_result=True)
 def _(needs: tuple[bool, ...], gradient: Tensor, x: Tensor, y: Tensor, result: Tensor, p: float, eps: float) -> Any:
     return cdist_backward(x, y, result, gradient, p, eps, needs[:2])
 
 
-@_differentiable(conv2d, 3, keeps_result=False)
+@_differentiable("conv2d", 3, keeps_result=False)
 def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Any:
     windows, groups, activation, allow_tf32 = settings
     gradient = _before_activation(
@@ -164,7 +194,7 @@ def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, 
     return dinput, dweight, gradient.sum((0, 2, 3), dtype=bias.dtype) if needs[2] else None
 
 
-@_differentiable(matmul, 3, keeps_result=False)
+@_differentiable("matmul", 3, keeps_result=False)
 def _(needs: tuple[bool, ...], gradient: Tensor, a: Tensor, b: Tensor, bias: Tensor, *settings: Any) -> Any:
     activation, dtype, allow_tf32 = settings
     gradient = _before_activation(gradient, activation, lambda: matmul(a, b, bias, None, dtype, allow_tf32))
@@ -183,7 +213,7 @@ def _(needs: tuple[bool, ...], gradient: Tensor, a: Tensor, b: Tensor, bias: Ten
     return da, db, rows(gradient).sum(0, dtype=bias.dtype) if needs[2] else None
 
 
-@_differentiable(norm, 3, keeps_result=False)
+@_differentiable("norm", 3, keeps_result=False)
 def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Any:
     matrix = math.prod(input.shape[:-1]), input.shape[-1]
     dinput, *others = norm_backward(
@@ -192,7 +222,7 @@ def _(needs: tuple[bool, ...], gradient: Tensor, input: Tensor, weight: Tensor, 
     return dinput.view(input.shape), *others
 
 
-@_differentiable(softmax, 1, keeps_result=True, keeps_inputs=False)
+@_differentiable("softmax", 1, keeps_result=True, keeps_inputs=False)
 def _(needs: tuple[bool, ...], gradient: Tensor, result: Tensor, axis: int) -> Any:
     return (softmax_backward(result, gradient, axis),)
 

@@ -61,10 +61,11 @@ def distances(x, y, out, doubtful, eps, p, N1, N2, D, P: tl.constexpr, BM: tl.co
 
 @smalti.jit
 def gradients(x, y, distance, upstream, dx, doubtful, eps, p, N1, N2, D, P: tl.constexpr, BM: tl.constexpr,
-              BK: tl.constexpr, BJ: tl.constexpr):
+              BK: tl.constexpr, BJ: tl.constexpr, PREDICATED: tl.constexpr):
     """dx[i] is the sum over j of upstream[i, j] * sign(u) * (|u| / distance[i, j])^(p - 1), with u = x[i] - y[j] + eps.
 
-    BJ such sums run side by side, on different warps.
+    BJ such sums run side by side, on different warps. A PREDICATED machine skips an addition more cheaply than it
+    masks an operand.
     """
     batch, across = tl.program_id(1), tl.cdiv(D, BK)
     i = tl.program_id(0) // across * BM + tl.arange(0, BM)
@@ -88,8 +89,12 @@ def gradients(x, y, distance, upstream, dx, doubtful, eps, p, N1, N2, D, P: tl.c
             elif P != 1:
                 weight = tl.where(length == 0, 0.0, weight / raised(length, p, P - 1))
             if P == 1 or P == "inf" or P is None:
-                total = tl.where(own > others if eps is None else difference > 0, total + weight, total)
-                total = tl.where(own < others if eps is None else difference < 0, total - weight, total)
+                is_above, is_below = (own > others, own < others) if eps is None else (difference > 0, difference < 0)
+                if PREDICATED:
+                    total = tl.where(is_above, total + weight, total)
+                    total = tl.where(is_below, total - weight, total)
+                else:
+                    total += tl.where(is_above, weight, 0.0) - tl.where(is_below, weight, 0.0)
             else:
                 total += weight * (difference if P == 2 else difference * raised(size, p, P - 2))
         put_block(part(dx, batch), i, k, N1, D, tl.sum(total, 0))

@@ -98,7 +98,13 @@ impl Queue<'_> {
         let tiles = |most| n1.div_ceil(most) * n2.div_ceil(most);
         let is_light = work == DType::FP32 && distance.p.fract() == 0.0 && distance.p <= 4.0;
         let most = match machine {
-            Machine::Cpu => 64,
+            Machine::Cpu => {
+                if at_once * tiles(128) >= 4 * self.processors()? {
+                    128
+                } else {
+                    64
+                }
+            }
             Machine::Hopper if is_light && at_once * tiles(128) >= self.processors()? => 128,
             _ if distance.uses_dots() || at_once * tiles(64) >= self.processors()? => 64,
             _ => 32,
@@ -196,11 +202,12 @@ impl Queue<'_> {
             self.run(&GRADIENTS_BY_DOTS, call, 4)?;
         }
         let (depth, side_by_side) = if is_cpu { (side(d, 8, 128), 1) } else { (side(d, 1, 128), 8) };
-        let rows = if is_cpu { 16 } else { (32768 / u64::from(working_type(x).bits()) / depth).min(64) };
+        let rows =
+            if is_cpu { side(n1 / 8, 8, 32) } else { (32768 / u64::from(working_type(x).bits()) / depth).min(64) };
         let mut call = Call::over([n1.div_ceil(rows) * d.div_ceil(depth), batches, 1])?;
         call.array(x).array(y).array(result).array(gradient).array(dx).array(for_dots.map(|(.., doubtful)| doubtful));
         distance.describe(&mut call, [n1, n2, d], eps);
-        call.constants([rows, depth, side_by_side]);
+        call.constants([rows, depth, side_by_side]).constant(!is_cpu);
         self.run(&GRADIENTS, call, 8)
     }
 

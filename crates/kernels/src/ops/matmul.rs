@@ -140,7 +140,7 @@ impl Queue<'_> {
     fn multiply(&self, product: &Product, views: &Views<3>) -> Result<()> {
         let [a, b, out] = views.each_ref().map(given);
         let ([_, m, k], n) = (a.sizes(), b.sizes()[2]);
-        let Tiling { rows, columns, depth, band, options } = self.tiling(product, a, out)?;
+        let Tiling { rows, columns, depth, band, options } = self.tiling(product, [a, b, out])?;
         let mut call = Call::over([m.div_ceil(rows) * n.div_ceil(columns), out.shape[1], out.shape[0]])?;
         call.array(a).array(b).array(out).array(product.bias);
         call.size(m, a.grain_along(2).max(out.grain_along(2)));
@@ -152,11 +152,21 @@ impl Queue<'_> {
         unsafe { self.launch(&MATMUL, call, options) }
     }
 
-    fn tiling(&self, product: &Product, a: &Tensor, out: &Tensor) -> Result<Tiling> {
+    fn tiling(&self, product: &Product, [a, b, out]: [&Tensor; 3]) -> Result<Tiling> {
         let ([_, m, k], n, mut options) = (a.sizes(), out.sizes()[2], Options::default());
         let (machine, batches) = (self.machine()?, out.shape[0] * out.shape[1]);
         let tiles = |rows, columns| batches * m.div_ceil(rows) * n.div_ceil(columns);
-        if machine == Machine::Cpu {
+        if machine == Machine::Cpu && m <= 8 && b.strides[2] == 1 {
+            // A few rows read each row of the weights once, and as much of it at a time as they can.
+            let rows = m.next_power_of_two();
+            return Ok(Tiling {
+                rows,
+                columns: 32,
+                depth: side(k, 16, 8192 / rows).min(side(k / 4, 128, 2048)),
+                band: 8,
+                options,
+            });
+        } else if machine == Machine::Cpu {
             let most = if tiles(128, 128) >= 2 * self.processors()? { 128 } else { 64 };
             return Ok(Tiling {
                 rows: side(m, 1, most),

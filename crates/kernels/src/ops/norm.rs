@@ -95,7 +95,7 @@ impl Queue<'_> {
     /// scale, each element is first multiplied by the normalised one.
     pub(super) fn column_sums(&self, values: &Tensor, times: Option<[&Tensor; 3]>, sums: &Tensor) -> Result<()> {
         let ([_, m, n], work) = (values.sizes(), working_type(values));
-        let (rows, columns) = if self.machine()? == Machine::Cpu { (1, side(n, 16, 1024)) } else { (16, 128) };
+        let (rows, columns) = if self.machine()? == Machine::Cpu { (1, side(n, 16, 4096)) } else { (16, 128) };
         let across = n.div_ceil(columns);
         // Parts fill the machine, and keep each sum short.
         let parts =

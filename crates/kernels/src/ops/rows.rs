@@ -55,5 +55,5 @@ fn tile(machine: Machine, x: &Tensor, room: u64) -> (u64, u64) {
         Machine::Cpu if n > 64 && n <= room => n.next_multiple_of((n.next_power_of_two() / 8).max(16)),
         _ => side(n, 1, room),
     };
-    ((2048 / columns).max(1), columns)
+    (if machine == Machine::Cpu && columns >= 256 { 1 } else { (2048 / columns).max(1) }, columns)
 }

@@ -31,7 +31,7 @@ pub struct Request {
     /// What the files and the C functions of --out are called; the default is the kernel's name
     #[arg(long, requires = "out")]
     name: Option<String>,
-    /// sm_80 (A100, and any later card), sm_89, sm_90, cpu (this one), cpu:avx512, cpu:avx2 or cpu:portable
+    /// sm_80 (A100, and any later card), sm_89, sm_90, gfx90a, gfx942, cpu (this one), cpu:avx512, cpu:avx2 or cpu:portable
     #[arg(long, default_value = "sm_90", value_parser = Arch::parse)]
     arch: Arch,
     /// Of the GPU; the default is 132. Another number costs only speed
@@ -106,13 +106,18 @@ pub fn compile(request: &Request) -> Outcome {
     (options.cluster, options.split) = (request.num_ctas, request.split_k_ctas);
     (options.dependent_launch, options.fuse_multiply_add) = (request.launch_pdl, !request.no_fp_fusion);
     let (mut target, vectors, usual_form) = match request.arch {
-        Arch::Gpu(target) => (target, smalti_cpu::Options::host().vectors, Form::Ptx),
+        Arch::Gpu(target) => {
+            (target, smalti_cpu::Options::host().vectors, if target.is_amd() { Form::C } else { Form::Ptx })
+        }
         Arch::Cpu(vectors) => (Target::Cpu, vectors, Form::C),
     };
     if let (Target::Simulator { multiprocessors, .. }, Some(count)) = (&mut target, request.multiprocessors) {
         *multiprocessors = count;
     }
     if let Some(folder) = &request.out {
+        if target.is_amd() {
+            return Err("--out writes C for NVIDIA's cards and for CPUs, not for AMD's".into());
+        }
         let (name, types) = (request.name.as_deref().unwrap_or(name).into(), export::types(&func, &signature));
         let machine = target.chip()?.map_or(Machine::Cpu(vectors), Machine::Cuda);
         return export::write(&smalti_export::Request { name, func, types, machine, options, sample: launch }, folder);
@@ -123,6 +128,8 @@ pub fn compile(request: &Request) -> Outcome {
     let kernel = prepare(func, target, options)?;
     let stage = match form {
         Form::Tile => return print(&kernel.func().to_string()),
+        Form::C if target.is_amd() => Stage::C,
+        Form::Ptx if target.is_amd() => return Err("for AMD's cards there is no PTX: use --emit c".into()),
         Form::C => {
             let machine = smalti_cpu::Options { vectors, fuse_multiply_add: !request.no_fp_fusion };
             return print(&smalti_cpu::compile(kernel.func(), &machine, &launch)?.source);
