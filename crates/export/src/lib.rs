@@ -54,12 +54,15 @@ pub fn export(request: &Request) -> Result<Files> {
     let kernel = Kernel::for_listing(request.func.clone(), Target::Cpu, request.options.clone())?;
     let interface = Interface::new(request, &kernel);
     let (body, summary) = match &request.machine {
+        Machine::Cuda(Chip { architecture, .. }) if architecture.is_amd() => {
+            return Err(Error::Setting(format!("--out writes C for NVIDIA GPUs and CPUs, not for {architecture}")));
+        }
         Machine::Cuda(chip) => {
             let ladder = cuda_ladder(request, chip)?;
             let smalti_gpu::Compiled { schedule, remarks, .. } = &ladder.codes[0];
             let mut summary = format!("{}. The fastest:\n{}", ladder.summary(), schedule.to_string().trim_end());
             summary.extend(remarks.iter().map(|remark| format!("\n{remark}")));
-            (cuda::source(request, chip, &interface, &ladder)?, summary)
+            (cuda::source(request, chip, &interface, &ladder), summary)
         }
         &Machine::Cpu(vectors) => {
             let ladder = cpu::ladder(request, vectors)?;

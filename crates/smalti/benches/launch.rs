@@ -64,7 +64,9 @@ fn from_rust(device: Device) -> Result<()> {
         if device.is_gpu() {
             let [a, b, c] = [(); 3].map(|()| device.zeros::<f16>(128 * 128).unwrap());
             let (matmul, n) = (Kernel::from_file(PLAIN, "matmul_kernel")?, 128);
-            time("Rust, matmul", device, || matmul.launch(device, 1, args![&a, &b, &c, n, n, n, n, 1, n, 1, n, n, 64]))?;
+            time("Rust, matmul", device, || {
+                matmul.launch(device, 1, args![&a, &b, &c, n, n, n, n, 1, n, 1, n, n, 64])
+            })?;
         }
     }
     Ok(())

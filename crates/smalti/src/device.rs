@@ -29,7 +29,7 @@ impl Device {
         Self { target: Target::Cpu, stream: Stream::default() }
     }
 
-    /// The NVIDIA GPU with this number, on the default stream of its primary context.
+    /// The GPU with this number, on its default stream. As in PyTorch, AMD's go by this name too.
     pub fn cuda(ordinal: u32) -> Result<Self> {
         Self::open(Target::Cuda(ordinal))
     }
@@ -39,7 +39,7 @@ impl Device {
         Ok(Self { target, stream: Stream::default() })
     }
 
-    /// The same device, launching on the caller's `CUstream` or `cudaStream_t`. Only a GPU has streams.
+    /// The same device, launching on the caller's `CUstream`, `cudaStream_t` or `hipStream_t`. Only a GPU has streams.
     ///
     /// # Safety
     /// The stream belongs to this GPU's primary context, which is the one that the CUDA runtime uses, and it outlives

@@ -105,38 +105,34 @@ pub fn compile(request: &Request) -> Outcome {
     (options.warps, options.stages) = (request.num_warps, request.num_stages.max(1));
     (options.cluster, options.split) = (request.num_ctas, request.split_k_ctas);
     (options.dependent_launch, options.fuse_multiply_add) = (request.launch_pdl, !request.no_fp_fusion);
-    let (mut target, vectors, usual_form) = match request.arch {
-        Arch::Gpu(target) => {
-            (target, smalti_cpu::Options::host().vectors, if target.is_amd() { Form::C } else { Form::Ptx })
-        }
-        Arch::Cpu(vectors) => (Target::Cpu, vectors, Form::C),
+    let (mut target, vectors) = match request.arch {
+        Arch::Gpu(target) => (target, smalti_cpu::Options::host().vectors),
+        Arch::Cpu(vectors) => (Target::Cpu, vectors),
     };
     if let (Target::Simulator { multiprocessors, .. }, Some(count)) = (&mut target, request.multiprocessors) {
         *multiprocessors = count;
     }
     if let Some(folder) = &request.out {
-        if target.is_amd() {
-            return Err("--out writes C for NVIDIA's cards and for CPUs, not for AMD's".into());
-        }
         let (name, types) = (request.name.as_deref().unwrap_or(name).into(), export::types(&func, &signature));
         let machine = target.chip()?.map_or(Machine::Cpu(vectors), Machine::Cuda);
         return export::write(&smalti_export::Request { name, func, types, machine, options, sample: launch }, folder);
     }
 
-    let form = request.emit.unwrap_or(usual_form);
-    let prepare = if matches!(form, Form::C) { Kernel::new } else { Kernel::for_listing };
+    let has_ptx = target != Target::Cpu && !target.is_amd();
+    let form = request.emit.unwrap_or(if has_ptx { Form::Ptx } else { Form::C });
+    let prepare = if has_ptx && !matches!(form, Form::C) { Kernel::for_listing } else { Kernel::new };
     let kernel = prepare(func, target, options)?;
     let stage = match form {
         Form::Tile => return print(&kernel.func().to_string()),
         Form::C if target.is_amd() => Stage::C,
-        Form::Ptx if target.is_amd() => return Err("for AMD's cards there is no PTX: use --emit c".into()),
         Form::C => {
             let machine = smalti_cpu::Options { vectors, fuse_multiply_add: !request.no_fp_fusion };
             return print(&smalti_cpu::compile(kernel.func(), &machine, &launch)?.source);
         }
         _ if target == Target::Cpu => return Err("for a CPU there is only --emit tile and --emit c".into()),
         Form::Thread => Stage::Thread,
-        Form::Ptx => Stage::Ptx,
+        Form::Ptx if has_ptx => Stage::Ptx,
+        Form::Ptx => return Err("for AMD's cards there is no PTX: use --emit c".into()),
     };
     let variant = kernel.variant(&launch)?;
     print(&variant.listing(stage).unwrap_or_default())?;

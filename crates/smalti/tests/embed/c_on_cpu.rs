@@ -46,6 +46,7 @@ fn bad_names_and_the_users_own_files_are_refused() {
     fs::write(workshop.path().join("add.c"), "mine").unwrap();
     for (options, words) in [
         ("", "not smalti's to replace"),
+        ("--name sum --arch gfx942", "not for gfx942"),
         ("--name ../up", "cannot name C functions"),
         ("--name a();b", "cannot name C functions"),
         ("--name sum --num-warps 3", "num_warps"),

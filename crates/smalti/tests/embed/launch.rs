@@ -106,6 +106,11 @@ fn a_buffer_may_be_the_callers_and_checks_its_bounds() -> Result<()> {
 
 #[test]
 fn threads_share_a_kernel() -> Result<()> {
+    fn is_shared<T: Send + Sync>() {}
+    fn is_sent<T: Send>() {}
+    is_shared::<(smalti::Autotuner, smalti::Compiled, smalti::Error, smalti::TensorMut, Device, Config)>();
+    is_sent::<smalti::ops::Queue>();
+
     let (add, x) = (kernel("add"), interpreter().upload(&[2i32; 40])?);
     std::thread::scope(|scope| {
         for n in [1, 16, 17, 32, 40, 40] {
