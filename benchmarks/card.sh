@@ -1,0 +1,56 @@
+#!/bin/sh
+# Tests and times smalti on a GPU:  benchmarks/card.sh FOLDER PART...
+#
+# The parts are: tests fuzz kernels gemm ops libraries sanitizer. Each step has a time limit and a log in FOLDER, and one
+# that fails does not stop the others. It needs a release build of the package, pytest-xdist and Triton; `fuzz` needs
+# smalti-fuzz on the path, `gemm` DeepGEMM, and `libraries` liger-kernel.
+set -u
+mkdir -p "$1" && logs=$(realpath "$1") && shift && cd "$(dirname "$0")/.." || exit
+export PYTHONUNBUFFERED=1
+status=0
+
+# step SECONDS NAME COMMAND...
+step() {
+    limit=$1 name=$2 began=$(date +%s)
+    shift 2
+    outcome=ok
+    timeout --kill-after 5 "$limit" "$@" >"$logs/$name.log" 2>&1 || { outcome="FAILED ($?)"; status=1; }
+    echo "== $name: $outcome, $(($(date +%s) - began)) s"
+    tail -n 12 "$logs/$name.log"
+}
+
+bench() {
+    name=$1
+    shift
+    step 60 "$name" python -m smalti bench "$@" --device cuda --json "$logs/$name.json"
+}
+
+for part; do
+    case $part in
+    # A kernel that faults spoils its process, so each file gets its own. Status 5 means that it has no test for a GPU.
+    tests) step 240 tests env SMALTI_TEST_TARGETS=cuda sh -c 'ls tests/test_*.py | xargs -P 12 -I FILE sh -c \
+        "python -m pytest -q --tb=short -p no:cacheprovider -k \"cuda or gpu or memory\" FILE || [ \$? = 5 ]"' ;;
+    fuzz) step 90 fuzz smalti-fuzz --seeds 0..300 --targets cuda --schedules 1 --brief ;;
+    kernels) step 300 kernels python benchmarks/run.py start memory bf16 fp8 attention distance ;;
+    gemm) step 300 gemm python -m smalti bench gemm --sweep 6 ;;
+    ops)
+        for p in 1 2 3; do bench "cdist-$p" cdist p=$p --backward --sizes 4096; done
+        for d in 64 128; do
+            bench "attention-$d" attention batch=4 heads=16 d=$d causal=1 --sizes 1024,4096
+            bench "attention-$d-backward" attention batch=4 heads=16 d=$d causal=1 --sizes 1024,4096 --backward
+        done
+        bench matmul matmul --sizes 1024,2048,4096,8192
+        bench conv2d conv2d batch=32 channels=128 filters=128 --sizes 28 --backward
+        bench layer_norm layer_norm m=16384 --sizes 1024,4096 --backward
+        ;;
+    libraries)
+        step 240 liger python benchmarks/liger.py
+        step 300 torch_compile python benchmarks/torch_compile.py
+        ;;
+    sanitizer)
+        for tool in memcheck synccheck; do step 120 $tool compute-sanitizer --tool $tool python benchmarks/sanitize.py; done
+        ;;
+    *) echo "there is no part $part" && status=1 ;;
+    esac
+done
+exit $status
