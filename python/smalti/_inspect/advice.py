@@ -25,7 +25,7 @@ _REMEDIES = {
     "row stride is not known": "Pass the row stride as an argument, and do not load it or derive it from a program id.",
     "row stride is not positive": "Pass a tensor that is neither flipped nor expanded: call `.contiguous()`.",
     "address is not a multiple": "Start the tensor, and each tile's columns, on a multiple of 16 bytes.",
-    "not neighbours in memory": "Give one axis of the tile a stride of 1: call `.contiguous()` on the tensor.",
+    "not neighbours in memory": "Store the tensor so that one axis of this tile has stride 1.",
     "not evenly spaced|not simple functions|depends on a tile|needs a tile|not come from one": _REGULAR,
     "mask is not a set": "Write the mask as `(rows < M)[:, None] & (columns < N)[None, :]`.",
     "pads with something": "Load with `other=0.0`, and apply `tl.where` after the dot.",
@@ -61,8 +61,7 @@ def advise(kernel: Kernel) -> list[Advice]:
     for access in kernel.accesses:
         if access.requested_bytes >= _NEGLIGIBLE * kernel.requested_bytes:
             found += _addresses(kernel, access)
-    if block:
-        found += [*(_remark(*remark) for remark in block.remarks), *_conflicts(kernel)]
+    found += [*(_remark(*remark) for remark in kernel.remarks), *_conflicts(kernel)]
     return list(dict.fromkeys(found))
 
 
@@ -92,7 +91,7 @@ def _sizes(kernel: Kernel, block: Block) -> Iterator[Advice]:
     if block.blocks * 4 < chip * 3:
         evidence = f"{block.blocks} of the {chip} multiprocessors get a block, and the rest are idle"
         split = ", or share each one's sum among blocks with `split_k_ctas`" if kernel.dots else ""
-        yield Advice("too few programs to fill the chip", kernel.caller, evidence, f"Use smaller tiles{split}.")
+        yield Advice("too few programs to fill the chip", kernel.caller, evidence, f"Use smaller tiles or batch more work{split}.")
     if kernel.programs < 2 * chip:
         return
     if kernel.dots:
@@ -123,6 +122,9 @@ def _addresses(kernel: Kernel, access: Access) -> Iterator[Advice]:
         yield Advice("strided access", access.place, evidence, remedy)
         return
     if not kernel.block or not access.streams or not (width := access.streams[0].width):
+        return
+    # The compiler's own remark says more.
+    if any(place == access.place and text.startswith("no TMA:") for place, text in kernel.remarks):
         return
     could_be_wider = width < min(16, elements * access.element_bytes // (32 * kernel.block.warps))
     # A dot's layout, or a wider type in the same layout, may be what sets a width of several elements.

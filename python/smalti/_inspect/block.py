@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .launches import Place
-
 _REGISTERS = 65536
 _PTXAS_SECONDS = 120
 
@@ -36,7 +34,6 @@ class Occupancy(NamedTuple):
 
 @dataclass
 class Block:
-    architecture: str
     multiprocessors: int
     chip_shared_bytes: int
     threads: int
@@ -45,16 +42,14 @@ class Block:
     shared_bytes: int
     #: In the hardware's grid.
     blocks: int
-    schedule: str
-    remarks: list[tuple[Place, str]]
     ptx: str
     live_registers: int
     loaded: tuple[int, int] | None
 
     @classmethod
     def of(cls, made: dict[str, Any]) -> Block:
-        rest = (made[name] for name in ("blocks", "schedule", "remarks", "ptx", "live_registers", "loaded"))
-        return cls(made["architecture"], *made["chip"], *made["block"], *rest)
+        rest = (made[name] for name in ("blocks", "ptx", "live_registers", "loaded"))
+        return cls(*made["chip"], *made["block"], *rest)
 
     @cached_property
     def registers(self) -> Registers:

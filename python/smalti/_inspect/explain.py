@@ -93,7 +93,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument(
         "--arch",
-        choices=["sm_80", "sm_89", "sm_90", "cpu"],
+        choices=["sm_80", "sm_89", "sm_90", "gfx90a", "gfx942", "cpu"],
         help="what kernels on host tensors are compiled for (default: sm_90, or cpu if there is a GPU)",
     )
     parser.add_argument("--html", metavar="FILE", help="also write one self-contained page")
@@ -160,7 +160,7 @@ def main(arguments: list[str]) -> int:
 
     sections, width = recorder.sections(), min(shutil.get_terminal_size((120, 0)).columns, 120)
     notes = [] if sections else ["The program launched no kernel."]
-    if any(it.kernel.block and it.kernel.timing and it.kernel.timing.device == "cpu" for it in sections):
+    if any(it.kernel.architecture and it.kernel.timing and it.kernel.timing.device == "cpu" for it in sections):
         notes.append("No GPU ran these kernels. Their times are the CPU's, for the same tiles.")
     if recorder.left_out:
         notes.append(

@@ -89,6 +89,10 @@ class Kernel:
     sources: dict[str, list[str]]
     tile_ir: str
     block: Block | None
+    #: Of a GPU's code, as are the schedule and the remarks.
+    architecture: str | None
+    schedule: str
+    remarks: list[tuple[Place, str]]
     launches: int = 0
     is_studied: bool = False
     sampled: int = 0
@@ -107,8 +111,9 @@ class Kernel:
         made, arguments = launch.compiled(), [Argument(*argument) for argument in launch.arguments]
         sources = {file: launches.source_lines(file) for file in made["files"]}
         block = Block.of(made) if made.get("ptx") else None
-        caller = launches.caller()
-        return cls(launch.name, launch.grid, arguments, layouts, caller, made["files"], sources, made["tile"], block)
+        call = launch.name, launch.grid, arguments, layouts, launches.caller()
+        plan = made.get("architecture"), made.get("schedule", ""), made.get("remarks", [])
+        return cls(*call, made["files"], sources, made["tile"], block, *plan)
 
     def study(self, launch: _native.Observed, times: bool) -> None:
         """The launch has not run yet, and nothing here changes its arrays."""
@@ -187,4 +192,4 @@ class Kernel:
         return "(loaded pointer)" if access.tensor is None else self.arguments[access.tensor].name
 
     def quote(self, place: Place) -> str:
-        return launches.quote(place, self.sources.get(place[0], []))
+        return launches.quote(place, self.sources.get(place[0]) or launches.source_lines(place[0]))

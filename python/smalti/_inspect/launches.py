@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -70,9 +71,14 @@ def source_lines(file: str) -> list[str]:
     return text.split("\n") if text else []
 
 
+def shortened(file: str) -> str:
+    with contextlib.suppress(OSError):
+        return file.removeprefix(os.getcwd() + os.sep)
+    return file
+
+
 def spell(place: Place) -> str:
-    file, line = place
-    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+    return f"{shortened(place[0])}:{place[1]}"
 
 
 def quote(place: Place, lines: list[str]) -> str:

@@ -39,6 +39,7 @@ def matmul(
     b,
     c,
     size,
+    pitch,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -55,6 +56,6 @@ def matmul(
     total = tl.zeros((BM, BN), SUM)
     for start in range(0, size, BK):
         k = start + tl.arange(0, BK)
-        right = tl.load(b + (n * size + k[:, None] if ALONG_K else k[:, None] * size + n))
-        total = tl.dot(tl.load(a + m * size + k[None, :]), right, total, input_precision=PRECISION, out_dtype=SUM)
+        right = tl.load(b + (n * pitch + k[:, None] if ALONG_K else k[:, None] * pitch + n))
+        total = tl.dot(tl.load(a + m * pitch + k[None, :]), right, total, input_precision=PRECISION, out_dtype=SUM)
     tl.store(c.to(tl.pointer_type(tl.float16)) + m * size + n, total.to(tl.float16))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from typing import NamedTuple
 
 from .advice import Advice, advise
 from .block import Block
 from .facts import Access, Kernel
-from .launches import Place, printable, spell
+from .launches import Place, printable, shortened, spell
 from .roofline import Roof
 
 _SCHEDULE = {
@@ -42,7 +43,13 @@ class Section(NamedTuple):
 def section(kernel: Kernel, device: str, roof: Roof | None) -> Section:
     title = f"{kernel.name}: {kernel.launches:,} launch{'' if kernel.launches == 1 else 'es'}"
     title += f" on a grid of {kernel.grid}" + (f", from {spell(kernel.caller)}" if kernel.caller else "")
-    facts = _block(kernel, kernel.block) if kernel.block else []
+    facts = [("source", ", ".join(map(shortened, kernel.files)))]
+    if kernel.architecture:
+        words = (word.partition("=") for word in kernel.schedule.split() if not word.startswith("shared-bytes"))
+        schedule = ", ".join(_SCHEDULE.get(name, name).format(n, s="" if n == "1" else "s") for name, _, n in words)
+        facts.append(("schedule", f"for {kernel.architecture}: {schedule}"))
+        unknown = "note", "registers, occupancy, vector widths and bank conflicts are found for NVIDIA's chips only"
+        facts += _block(kernel, kernel.block) if kernel.block else [unknown]
     if kernel.other_flops is not None:
         counted = "all" if kernel.sampled == kernel.programs else f"{kernel.sampled} of the"
         work = (
@@ -51,7 +58,8 @@ def section(kernel: Kernel, device: str, roof: Roof | None) -> Section:
         )
         facts.append(("work", work))
     if timing := kernel.timing:
-        rates = f"{_figure(kernel.flops / timing.seconds / 1e12)} TFLOP/s, {_figure(kernel.moved_bytes / timing.seconds / 1e9)} GB/s"
+        flops, size = (_figure(total / timing.seconds) for total in (kernel.flops / 1e12, kernel.moved_bytes / 1e9))
+        rates = f"{flops} TFLOP/s, {size} GB/s"
         facts.append(("time", f"{_time(timing.seconds)} on {device} (median of {timing.runs}): {rates}"))
         if roof:
             share, side = roof.share(kernel, timing.seconds)
@@ -64,8 +72,6 @@ def section(kernel: Kernel, device: str, roof: Roof | None) -> Section:
 
 
 def _block(kernel: Kernel, block: Block) -> list[tuple[str, str]]:
-    words = (word.partition("=") for word in block.schedule.split() if not word.startswith("shared-bytes"))
-    schedule = ", ".join(_SCHEDULE.get(name, name).format(n, s="" if n == "1" else "s") for name, _, n in words)
     registers, occupancy = block.registers, block.occupancy
     spilled = f"{registers.spilled_bytes:,} bytes spilled" if registers.spilled_bytes else "no spill"
     shared = f"{block.shared_bytes:,} bytes"
@@ -75,7 +81,6 @@ def _block(kernel: Kernel, block: Block) -> list[tuple[str, str]]:
         conflicts = f"bank conflicts add {taken / least - 1:.0%} to its {least:,} passes, most on line {worst.place[1]}"
         shared += f", {conflicts if taken > least else 'no bank conflict'}"
     return [
-        ("schedule", f"for {block.architecture}: {schedule}"),
         ("registers", f"{registers.used} a thread, {spilled} ({registers.origin})"),
         ("shared", shared),
         (
@@ -95,7 +100,10 @@ def _access(kernel: Kernel, access: Access) -> list[str]:
 
 
 def _figure(value: float, digits: int = 3) -> str:
-    return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:.{digits}g}" if value >= 1e-4 else f"{value:.6f}".rstrip("0").rstrip(".")
+    """With that many digits at least, and no exponent."""
+    if value >= 10 ** (digits - 1) or value <= 0:
+        return f"{value:,.0f}"
+    return f"{value:.{digits - 1 - math.floor(math.log10(value))}f}".rstrip("0").rstrip(".")
 
 
 def scaled(value: float, unit: str) -> str:
@@ -110,8 +118,7 @@ def _time(seconds: float) -> str:
 def as_text(section: Section, width: int) -> str:
     def wrapped(lead: str, text: str) -> str:
         indent = " " * len(lead)
-        options = {"break_long_words": False, "break_on_hyphens": False}
-        return textwrap.fill(text, width, initial_indent=lead, subsequent_indent=indent, **options)
+        return textwrap.TextWrapper(width, lead, indent, break_long_words=False, break_on_hyphens=False).fill(text)
 
     lines = [section.title, *(wrapped(f"  {name:<11}", text) for name, text in section.facts)]
     if section.accesses:

@@ -83,11 +83,13 @@ class Roofline:
             size, tiles = 4096, [(128, 128, 16), (64, 64, 16)]
         else:
             size, tiles = 8192, [(128, 256, 128 // width), (128, 128, 128 // width)]
-        a, b, c = (self._memory(size * size * each) for each in (width, width, 8))
+        # Rows a power of two apart would share few sets of a CPU's cache.
+        pitch = size if self.is_gpu else size + 16
+        a, b, c = (self._memory(size * pitch * each) for each in (width, width, 2))
 
         def seconds(rows: int, columns: int, depth: int) -> float:
             launch, constants = probes.matmul[(size // rows * size // columns,)], (rows, columns, depth, kind, precision)
-            return self.timer(lambda: launch(a, b, c, size, *constants, self.is_gpu, num_warps=8, num_stages=4))
+            return self.timer(lambda: launch(a, b, c, size, pitch, *constants, self.is_gpu, num_warps=8))
 
         times = [seconds(*tiles[1])]
         # The larger tile may not fit a small card.
