@@ -147,7 +147,8 @@ def test_the_page_escapes_text_and_needs_no_other_file(timed):
 @pytest.mark.skipif(not CHROMIUM, reason="no chromium")
 def test_the_page_in_a_browser(timed, tmp_path):
     driver = """<iframe src="page.html" width="1300" height="900"></iframe><script>onload = () => {
-        const page = frames[0].document, texts = (query) => [...page.querySelectorAll(query)].map((it) => it.textContent);
+        const page = frames[0].document;
+        const texts = (query) => [...page.querySelectorAll(query)].map((it) => it.textContent);
         const row = (words) => [...page.querySelectorAll(".pane div")].find((it) => it.textContent.includes(words));
         row("tl.store").click();
         const code = texts(".code .chosen").join();
@@ -160,7 +161,13 @@ def test_the_page_in_a_browser(timed, tmp_path):
     shutil.copy(timed[1], tmp_path)
     (tmp_path / "driver.html").write_text(driver)
     flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --allow-file-access-from-files"
-    command = [CHROMIUM, *flags.split(), f"--user-data-dir={tmp_path}", "--dump-dom", (tmp_path / "driver.html").as_uri()]
+    command = [
+        CHROMIUM,
+        *flags.split(),
+        f"--user-data-dir={tmp_path}",
+        "--dump-dom",
+        (tmp_path / "driver.html").as_uri(),
+    ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom)[1]))
     assert "st.global" in seen["code"] and "ld.global" not in seen["code"]
@@ -204,7 +211,9 @@ def test_machine_code_has_the_lines_of_the_python_source(tmp_path, monkeypatch):
     monkeypatch.setenv("SMALTI_TARGET", "sim:sm_90")
     (tmp_path / "k.ptx").write_text(copy[(1,)](*np.zeros((2, 128), np.float32)).asm["ptx"])
     subprocess.run([PTXAS, "-arch=sm_90a", "-lineinfo", "k.ptx", "-o", "k.cubin"], cwd=tmp_path, check=True)
-    sass = subprocess.check_output([pathlib.Path(PTXAS).with_name("nvdisasm"), "-g", "k.cubin"], cwd=tmp_path, text=True)
+    sass = subprocess.check_output(
+        [pathlib.Path(PTXAS).with_name("nvdisasm"), "-g", "k.cubin"], cwd=tmp_path, text=True
+    )
     first = copy.fn.__code__.co_firstlineno
     for instruction, line in ("LDG", first + 2), ("STG", first + 3):
         assert re.findall(r'test_explain.py", line (\d+)', sass[: sass.index(instruction)])[-1] == str(line)

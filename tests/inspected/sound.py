@@ -138,7 +138,14 @@ def copy_view(x, out, rows, columns, row_step, column_step):
 
 base = np.arange(3 << 20, dtype=np.float32).reshape(3, -1)
 windows = np.lib.stride_tricks.sliding_window_view(base[0, :20:2], 4)
-for view in base[:, 5:10], base[::-1, 12:0:-3], base[:, :4].T, np.broadcast_to(base[1, :6], (4, 6)), windows, base[:, :0]:
+for view in (
+    base[:, 5:10],
+    base[::-1, 12:0:-3],
+    base[:, :4].T,
+    np.broadcast_to(base[1, :6], (4, 6)),
+    windows,
+    base[:, :0],
+):
     out = zeros(*view.shape)
     copy_view[(1,)](view, out, *view.shape, *(stride // 4 for stride in view.strides))
     assert np.array_equal(out, view)

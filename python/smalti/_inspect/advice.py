@@ -91,7 +91,12 @@ def _sizes(kernel: Kernel, block: Block) -> Iterator[Advice]:
     if block.blocks * 4 < chip * 3:
         evidence = f"{block.blocks} of the {chip} multiprocessors get a block, and the rest are idle"
         split = ", or share each one's sum among blocks with `split_k_ctas`" if kernel.dots else ""
-        yield Advice("too few programs to fill the chip", kernel.caller, evidence, f"Use smaller tiles or batch more work{split}.")
+        yield Advice(
+            "too few programs to fill the chip",
+            kernel.caller,
+            evidence,
+            f"Use smaller tiles or batch more work{split}.",
+        )
     if kernel.programs < 2 * chip:
         return
     if kernel.dots:
@@ -118,7 +123,9 @@ def _addresses(kernel: Kernel, access: Access) -> Iterator[Advice]:
             f"neighbours in this tile of `{name}` are {access.step:,} bytes or more apart, "
             f"so it uses {access.density:.0%} of the memory that it moves"
         )
-        remedy = f"Let one axis of the tile run along the axis of `{name}` that has stride 1, or copy it into that order."
+        remedy = (
+            f"Let one axis of the tile run along the axis of `{name}` that has stride 1, or copy it into that order."
+        )
         yield Advice("strided access", access.place, evidence, remedy)
         return
     if not kernel.block or not access.streams or not (width := access.streams[0].width):
@@ -160,5 +167,7 @@ def _conflicts(kernel: Kernel) -> Iterator[Advice]:
         if taken >= 2 * least and taken - least >= max(0.1 * passes, 64):
             verb = "stores to" if stream.writes else "loads from"
             evidence = f"its {verb} shared memory take {taken / least:.1f} times the passes that they need"
-            remedy = "Try another tile shape, or avoid this change of layout by loading the tile in the order of its use."
+            remedy = (
+                "Try another tile shape, or avoid this change of layout by loading the tile in the order of its use."
+            )
             yield Advice("bank conflicts", stream.place, evidence, remedy)

@@ -110,7 +110,10 @@ def _assemble(ptx: str) -> Registers | None:
         except (OSError, subprocess.TimeoutExpired):
             return None
     log = done.stdout + done.stderr
-    used, spills = re.search(r"Used (\d+) registers", log), re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", log)
+    used, spills = (
+        re.search(r"Used (\d+) registers", log),
+        re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", log),
+    )
     if not used or not spills:
         return None
     return Registers(int(used[1]), int(spills[1]) if int(spills[2]) else 0, "ptxas")

@@ -42,7 +42,9 @@ class Recorder:
 
     def _record(self, launch: _native.Observed) -> None:
         layouts, code = launches.layouts(launch), (launch.name, launch.code)
-        sizes = [layout.axes if layout else whole for layout, (*_, whole) in zip(layouts, launch.arguments, strict=True)]
+        sizes = [
+            layout.axes if layout else whole for layout, (*_, whole) in zip(layouts, launch.arguments, strict=True)
+        ]
         key = code, launch.grid, repr(sizes)
         if key not in self.kernels:
             if len(self.kernels) == _MOST_KINDS or self.kinds[code] == _MOST_KINDS_OF_ONE_CODE:
@@ -68,7 +70,9 @@ class Recorder:
         rooflines: dict[str, Roofline] = {}
         sections = []
         with self.lock:
-            kernels = sorted(self.kernels.values(), key=lambda it: -it.launches * (it.timing.seconds if it.timing else 0))
+            kernels = sorted(
+                self.kernels.values(), key=lambda it: -it.launches * (it.timing.seconds if it.timing else 0)
+            )
         for kernel in kernels:
             device, roof = "", None
             if timing := kernel.timing:

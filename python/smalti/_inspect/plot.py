@@ -42,7 +42,9 @@ def roofline(numbered: list[tuple[int, Section]]) -> str:
         corner = f"{x(roof.flops / roof.bytes)} {y(roof.flops)}"
         parts.append(f'<path class="roof" d="M{_LEFT} {y(roof.bytes * 10**left)}L{corner}H{_RIGHT}"/>')
         label = f"{scaled(roof.flops, 'FLOP/s')} in {escape(roof.arithmetic)}"
-        parts.append(f'<text x="{x(roof.flops / roof.bytes) - 8}" y="{y(roof.flops) - 2}" text-anchor="end">{label}</text>')
+        parts.append(
+            f'<text x="{x(roof.flops / roof.bytes) - 8}" y="{y(roof.flops) - 2}" text-anchor="end">{label}</text>'
+        )
     slope = y(roofs[0].bytes * 10 ** (left + 0.5)) - 8
     parts.append(f'<text x="{_LEFT + 6}" y="{slope}">{scaled(roofs[0].bytes, "B/s")}</text>')
     for number, name, intensity, rate in points:

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN202
 """The tile programs that measure a roofline. Their arrays come as bytes."""
 
 import smalti

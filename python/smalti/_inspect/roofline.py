@@ -88,7 +88,10 @@ class Roofline:
         a, b, c = (self._memory(size * pitch * each) for each in (width, width, 2))
 
         def seconds(rows: int, columns: int, depth: int) -> float:
-            launch, constants = probes.matmul[(size // rows * size // columns,)], (rows, columns, depth, kind, precision)
+            launch, constants = (
+                probes.matmul[(size // rows * size // columns,)],
+                (rows, columns, depth, kind, precision),
+            )
             return self.timer(lambda: launch(a, b, c, size, pitch, *constants, self.is_gpu, num_warps=8))
 
         times = [seconds(*tiles[1])]

@@ -66,7 +66,9 @@ def supervise(reach: str, arguments: list[str]) -> int:
         extent = f"{_count(elements[key], 'element', 's')} in {_count(times[key], 'launch', 'es')}"
         print(f"{text}\n  {extent}\n", file=sys.stderr)
     if texts:
-        print(f"sanitizer: {_count(len(texts), 'fault', 's')} in {_count(len(checked), 'launch', 'es')}", file=sys.stderr)
+        print(
+            f"sanitizer: {_count(len(texts), 'fault', 's')} in {_count(len(checked), 'launch', 'es')}", file=sys.stderr
+        )
     elif not checked and program.returncode == 0:
         print("sanitizer: the program launched no kernel, so nothing was checked", file=sys.stderr)
     return 128 - program.returncode if program.returncode < 0 else program.returncode or int(bool(texts))
