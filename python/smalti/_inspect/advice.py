@@ -148,6 +148,10 @@ def _narrow(kernel: Kernel, access: Access, evidence: str) -> Iterator[Advice]:
     if pointer := next((it for it in odd if it.kind == "pointer" and it.value % 16), None):
         evidence += f": `{pointer.name}` starts {pointer.value % 16} bytes past a multiple of 16"
         yield Advice("unaligned pointer", access.place, evidence, "Slice at a multiple of 16 bytes, or pass a copy.")
+    elif pointer := next((it for it in odd if it.kind == "pointer"), None):
+        evidence += f": `{pointer.name}` is aligned, but the kernel was compiled not to rely on that"
+        remedy = "Take it out of `do_not_specialize`, or declare that 16 divides it to whatever compiles the kernel."
+        yield Advice("narrow access", access.place, evidence, remedy)
     elif sizes := [f"`{it.name}` = {it.value}" for it in odd if it.kind == "integer" and it.value % 16]:
         evidence += f": its address or mask depends on {', '.join(sizes)}, which 16 does not divide"
         remedy = "Pad sizes and strides to multiples of 16, or make them `tl.constexpr` if they fill whole 16 bytes."
