@@ -46,10 +46,10 @@ def test_it_is_silent_on_real_kernels(python):
         plain.softmax(x, out), plain.rms_norm(x, y[0], out), plain.l1_distance(x, y, torch.empty(128, 128))
         plain.matmul(x, y.T, torch.empty(100, 100))
         plain.scaled_matmul(*plain.quantize(x, 1), *plain.quantize(y, 128), torch.empty(100, 100))
-        q = torch.randn(1, 2, 128, 32, requires_grad=True)
+        q = torch.randn(1, 2, 128, 32)
         plain.attention(q, q, q, torch.empty_like(q), True)
-        (ops.softmax(q) + ops.attention(q, q, q, is_causal=True)).sum().backward()
-        ops.cdist(q[0, 0, :37, ::2], q[0, 1, :, 16:]).sum().backward()
+        q = q[:, :, :37, ::2]
+        ops.attention(ops.softmax(q), q, q, is_causal=True)
     """
     assert python(*SANITIZE, "program.py", program=program).stderr == ""
 

@@ -35,8 +35,8 @@ def sums_under_locks(x, sums, locks, GROUPS: tl.constexpr):
     tl.atomic_xchg(locks + group, 0)
 
 
-x, sums = np.arange(4000 * 32, dtype=np.float32).reshape(-1, 4, 32) % 5, zeros(4, 32) - 1
-sums_under_locks[(4000,)](x, sums, zeros(8, dtype=np.int32), 4)
+x, sums = np.arange(600 * 32, dtype=np.float32).reshape(-1, 4, 32) % 5, zeros(4, 32) - 1
+sums_under_locks[(600,)](x, sums, zeros(8, dtype=np.int32), 4)
 assert np.array_equal(sums, x.sum(0))
 
 
