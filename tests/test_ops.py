@@ -98,6 +98,22 @@ def test_a_high_power_does_not_overflow(target):
     )
 
 
+@pytest.mark.parametrize(("dtype", "units"), [(F32, (2.0**-126, 2.0**124)), (F64, (2.0**-1022, 2.0**1020))])
+@pytest.mark.parametrize("name", ["interp", "sim:sm_90"])
+def test_powers_and_points_of_any_magnitude(monkeypatch, name, dtype, units):
+    def with_gradient(function, x, y):
+        result = function(x.requires_grad_(), y)
+        return result.detach(), torch.autograd.grad(result.sum(), x)[0]
+
+    monkeypatch.setenv("SMALTI_TARGET", name)
+    x, y = torch.randn(9, 5, dtype=dtype), torch.randn(7, 5, dtype=dtype)
+    for p, like, unit in (5, 5, units[0]), (5, 5, units[1]), (1e20, INF, 1):
+        got = with_gradient(lambda x, y, p=p: ops.cdist(x, y, p), x * unit, y * unit)
+        torch.testing.assert_close((got[0] / unit, got[1]), with_gradient(distances(like), x.clone(), y))
+    x, y = x[:, :1], y[:, :1]
+    torch.testing.assert_close(ops.cdist(x, y, 1e-60), (x - y.T).abs())
+
+
 @pytest.mark.parametrize("p", [1, 2, 2.5, INF])
 def test_a_distance_passes_on_infinity_and_nan(target, p):
     x, y = torch.randn(40, 32), torch.randn(40, 32)
@@ -127,6 +143,12 @@ def attend(target, dtype, q, k, v, lay=lambda tensor: tensor, mask=None, **setti
 )
 def test_attention(target, dtype, queries, keys, depth, value_depth, is_causal):
     attend(target, dtype, (1, 1, queries, depth), (1, 1, keys, depth), (1, 1, keys, value_depth), is_causal=is_causal)
+
+
+def test_attention_passes_over_a_tile_of_scores_that_are_minus_infinity(target):
+    query, key, value = torch.ones(1, 1), torch.full((129, 1), -INF), torch.arange(129.0)[:, None]
+    key[128] = 1
+    assert ops.attention(query.to(target), key.to(target), value.to(target)).item() == 128
 
 
 @pytest.mark.parametrize("queries", [1, 19])

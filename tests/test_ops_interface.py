@@ -97,6 +97,23 @@ def test_a_second_derivative_is_right_or_refused():
         gradient.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_derivative_is_refused():
+    x, forward_ad = torch.randn(3, 4), torch.autograd.forward_ad
+    with pytest.raises(NotImplementedError, match="softmax has no forward-mode derivative"):
+        torch.func.jacfwd(torch.vmap(ops.softmax))(x)
+    with forward_ad.dual_level():
+        torch.testing.assert_close(ops.softmax(x), x.softmax(1))
+        with pytest.raises(NotImplementedError, match="cdist has no forward-mode derivative"):
+            ops.cdist(x, forward_ad.make_dual(x, x))
+
+
+def test_gradients_that_have_no_memory():
+    x, jacobian = leaf(3, 4), torch.autograd.functional.jacobian
+    assert not torch.autograd.grad(ops.softmax(x).sgn().sum(), x)[0].any()
+    torch.testing.assert_close(jacobian(ops.softmax, x, vectorize=True), jacobian(lambda x: x.softmax(1), x))
+
+
 def test_numpy_arrays_need_no_pytorch(python):
     program = """
         import sys
@@ -136,6 +153,10 @@ M, IMAGE, HEADS = torch.ones(3, 4), torch.ones(1, 4, 5, 5), torch.ones(1, 4, 3, 
         (lambda: ops.cdist(M, M[0]), ValueError, "y must have 2 or more axes"),
         (lambda: ops.cdist(M, M.to("meta")), ValueError, "y must be on cpu, as x is"),
         (lambda: ops.cdist(M.expand(2, 3, 4), M.expand(3, 3, 4)), ValueError, "the batch axes of y"),
+        (lambda: ops.cdist(M, M.to_sparse()), TypeError, "y must be a dense tensor, not torch.sparse_coo"),
+        (lambda: ops.matmul(M, M.T, out_dtype="float16"), TypeError, "out_dtype must be a torch.dtype"),
+        (lambda: ops.matmul(np.eye(2), np.eye(2), out_dtype=M.dtype), TypeError, "out_dtype must be a NumPy type"),
+        (lambda: ops.matmul(np.eye(2) > 0, np.eye(2) > 0), TypeError, "a must be float16 or .*, not bool"),
         (lambda: ops.matmul(M, M), ValueError, "b must have 4 rows"),
         (lambda: ops.matmul(M, M.T, out=M), ValueError, r"out must have the shape \[3, 3\]"),
         (lambda: ops.matmul(M, M.T, out=torch.ones(3).expand(3, 3)), ValueError, "out must not overlap itself"),

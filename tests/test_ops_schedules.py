@@ -40,6 +40,15 @@ def test_the_gradients_of_attention(compiled):
     assert all("persistent" in schedule and "gathered" not in schedule for schedule in schedules.values())
 
 
+def test_large_heads_fit_a_small_shared_memory_where_tf32_is_allowed(monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", "sim:sm_89")
+    monkeypatch.setattr(ops._torch, "run", recorder := _native.Operators(record=True))
+    monkeypatch.setattr(ops._torch, "allows_tf32", lambda tensor: True)
+    x = torch.empty(1, 128, 256, requires_grad=True)
+    ops.attention(x, x, x).backward(torch.empty_like(x))
+    assert {name for name, *_ in recorder.listings()} == {"attention", "query_gradients", "key_gradients"}
+
+
 @pytest.mark.parametrize("m", [16, 4096])
 def test_matmul(compiled, m):
     schedules = compiled(lambda a, b: ops.matmul(a, b.T), torch.bfloat16, (m, 4096), (14336, 4096), backward=False)

@@ -77,6 +77,7 @@ def matmul(
     library = _library(a=a, b=b, out=out, bias=bias)
     _arguments.expect_axes(1, a=a, b=b)
     _arguments.expect_name("activation", activation)
+    out_dtype = None if out_dtype is None else library.element_type("out_dtype", out_dtype)
     rows, columns = (a if a.ndim > 1 else a[None]), (b if b.ndim > 1 else b[:, None])
     if out is None:
         result = library.matmul(rows, columns, bias, activation, out_dtype, library.allows_tf32(a))

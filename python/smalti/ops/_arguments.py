@@ -33,7 +33,12 @@ def are_numpy(arrays: dict[str, Array]) -> bool:
             raise TypeError(f"{name} must be {wanted}, not {type(arrays[name]).__name__}")
         if is_tensor(arrays[name]) and arrays[name].device != arrays[first].device:
             raise ValueError(f"{name} must be on {arrays[first].device}, as {first} is, not on {arrays[name].device}")
-    return not is_tensor(arrays[first])
+    if not is_tensor(arrays[first]):
+        return True
+    for name, tensor in arrays.items():
+        if tensor is not None and (tensor.layout != sys.modules["torch"].strided or tensor.is_nested):
+            raise TypeError(f"{name} must be a dense tensor, not {'nested' if tensor.is_nested else tensor.layout}")
+    return False
 
 
 def number(name: str, value: float) -> float:

@@ -50,6 +50,13 @@ def matmul_out(a: Array, b: Array, out: Array, *others: Any) -> None:
         out[...] = result
 
 
+def element_type(name: str, dtype: object) -> Any:
+    try:
+        return sys.modules["numpy"].dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{name} must be a NumPy type, not {dtype!r}") from None
+
+
 def allows_tf32(array: Array) -> bool:
     return False
 

@@ -78,7 +78,7 @@ def matmul(
     run: Operators, a: Array, b: Array, bias: Array | None, activation: str | None, dtype: Any, allow_tf32: bool
 ) -> Array:
     if dtype is None and a.itemsize == 1:
-        dtype = "int32" if "int" in str(a.dtype) else "bfloat16"
+        dtype = "bfloat16" if "float" in str(a.dtype) else "int32"
     out = _empty(a, (*batch(2, a=a, b=b), a.shape[-2], b.shape[-1]), dtype)
     matmul_out(run, a, b, out, bias, activation, allow_tf32)
     return out

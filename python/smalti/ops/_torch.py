@@ -43,7 +43,20 @@ def _is_unobserved(arguments: tuple[Any, ...]) -> bool:
             is_ordinary = type(it) in (Tensor, torch.nn.Parameter) and (it.is_cpu or it.is_cuda) and not it.is_neg()
             if not is_ordinary or (wants_gradients and it.requires_grad):
                 return False
+            # Autograd makes batched gradients and zeros that have no memory.
+            if not state._has_storage(it) or it._is_zerotensor():
+                return False
     return True
+
+
+def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
+    """PyTorch would take the derivative of a custom operator to be zero. `vmap` hides which tensors have one."""
+    forward_ad, tensors = torch.autograd.forward_ad, (it for it in arguments if isinstance(it, Tensor))
+    if forward_ad._current_level >= 0 and (
+        torch._C._are_functorch_transforms_active()
+        or any(forward_ad.unpack_dual(it).tangent is not None for it in tensors)
+    ):
+        raise NotImplementedError(f"{name} has no forward-mode derivative")
 
 
 def _define(function: Callable[..., Any], schema: str, mutates: tuple[str, ...] = ()) -> Any:
@@ -55,6 +68,7 @@ def _define(function: Callable[..., Any], schema: str, mutates: tuple[str, ...] 
     def call(*arguments: Any) -> Any:
         if not mutates and not torch.compiler.is_compiling() and _is_unobserved(arguments):
             return function(run, *arguments)
+        _refuse_tangents(name, arguments)
         return operator(*arguments)
 
     return call
@@ -106,6 +120,12 @@ def matmul_out(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, *settings
     if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (a, b, out, bias)):
         raise ValueError("out cannot be used where a gradient is needed")
     _matmul_out(a, b, out, bias, *settings)
+
+
+def element_type(name: str, dtype: object) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype, not {dtype!r}")
+    return dtype
 
 
 def allows_tf32(tensor: Tensor) -> bool:

@@ -63,7 +63,9 @@ def attention(q, k, v, mask, seeds, out, statistics, scale, dropout, LQ, LK, GRO
     rows, d, dv = top + tl.arange(0, BM), tl.arange(0, BD), tl.arange(0, BDV)
     query = block(part(q, *head), rows, d, LQ, D)
     unit: tl.constexpr = LOG2_E if ADDITIVE else 1.0
-    peak, total = tl.full((BM,), -float("inf"), scale.dtype), tl.zeros((BM,), scale.dtype)
+    # A finite peak can be subtracted from scores of -inf, which may be all that a row has seen so far.
+    lowest: tl.constexpr = -1.7976931348623157e308 if scale.dtype == tl.float64 else -3.4028234663852886e38
+    peak, total = tl.full((BM,), lowest, scale.dtype), tl.zeros((BM,), scale.dtype)
     acc, clear = tl.zeros((BM, BDV), scale.dtype), unmasked_keys(top, LK, BN, CAUSAL)
     for edge in tl.static_range(2):
         for start in range(clear if edge else 0, clear + EDGE_KEYS if edge else clear, BN):
@@ -71,9 +73,7 @@ def attention(q, k, v, mask, seeds, out, statistics, scale, dropout, LQ, LK, GRO
             products = tl.dot(query, block(k, columns, d, LK, D).T, None, PRECISION, out_dtype=scale.dtype)
             score = scores(products, scale, mask, rows[:, None], columns[None, :], LQ, LK, edge, CAUSAL)
             new_peak = tl.maximum(peak, tl.max(score, 1))
-            # Under a mask, a row may have seen nothing yet.
-            shift = new_peak if mask is None else tl.where(new_peak == -float("inf"), 0.0, new_peak)
-            weight, fade = tl.exp2((score - shift[:, None]) * unit), tl.exp2((peak - shift) * unit)
+            weight, fade = tl.exp2((score - new_peak[:, None]) * unit), tl.exp2((peak - new_peak) * unit)
             values = block(v, columns, dv, LK, DV)
             kept = dropped(weight, seed, dropout, rows[:, None], columns[None, :], LK).to(values.dtype)
             acc = tl.dot(kept, values, acc * fade[:, None], PRECISION, out_dtype=scale.dtype)

@@ -153,6 +153,12 @@ impl Checked<'_> {
         self.depths.map(|depth| if depth <= 16 { 16 } else { depth.next_multiple_of(32) })
     }
 
+    /// Tensor cores take 64 rows, and so many of a large head do not fit in a small shared memory.
+    fn uses_tf32(&self, queue: &Queue) -> Result<bool> {
+        let is_roomy = queue.target().chip()?.is_none_or(|chip| chip.shared_bytes >= 160 << 10);
+        Ok(self.of.allow_tf32 && (is_roomy || self.depths.iter().all(|&depth| depth <= 128)))
+    }
+
     /// The largest tile whose sums and scores fit in registers. A causal tile is a whole number of steps.
     fn tile(&self, machine: Machine, pass: Pass) -> Tile {
         let (element, depth) = (self.of.query.element, self.padded_depths().into_iter().max().unwrap_or(0));
@@ -196,7 +202,7 @@ impl Checked<'_> {
         call.size(self.keys, if self.of.mask.is_some() { 16 } else { 1 });
         call.constant(self.group).constants(self.depths).constants(self.padded_depths());
         call.constant(self.is_causal()).constant(is_additive);
-        call.constant(precision(self.of.query.element, self.of.allow_tf32)).constants([own, step]);
+        call.constant(precision(self.of.query.element, self.uses_tf32(queue)?)).constants([own, step]);
         if pass != Pass::Keys {
             let ragged = if self.keys.is_multiple_of(step) { 0 } else { step };
             call.constant(if self.is_causal() { own } else { ragged });

@@ -25,6 +25,15 @@ def raised(size, exponent, WHOLE: tl.constexpr):
 
 
 @smalti.jit
+def share(size, whole):
+    """`size / whole`, which is at most 1, and exactly 1 for the whole: a high power would magnify its rounding."""
+    # The reciprocals of the largest and the smallest floats are out of range.
+    lift = tl.where(whole > 2.0**64, 2.0**-64, tl.where(whole < 2.0**-64, 2.0**64, 1.0))
+    ratio = tl.minimum(size * lift * (1 / (whole * lift)), 1.0, propagate_nan=tl.PropagateNan.ALL)
+    return tl.where(size == whole, 1.0, ratio)
+
+
+@smalti.jit
 def sizes(x, y, eps, batch, k, i, j, N1, N2):
     difference = tl.load(at(x, batch, k, i), mask=i < N1)[:, None] - tl.load(at(y, batch, k, j), mask=j < N2)[None, :]
     return tl.abs(difference if eps is None else difference + eps)
@@ -46,16 +55,14 @@ def distances(x, y, out, doubtful, eps, p, N1, N2, D, P: tl.constexpr, BM: tl.co
             total = largest
         else:
             # In units of the largest difference, no power overflows.
-            unit = tl.where((largest > 1e-37) & (largest < 1e37), largest, 1.0)
-            per_unit = 1 / unit
             for k in range(D):
                 size = sizes(x, y, eps, batch, k, i, j, N1, N2)
-                total += raised(size * per_unit if P is None else size, p, P)
+                total += raised(share(size, largest) if P is None else size, p, P)
             if P == 2:
                 total = tl.sqrt_rn(total) if p.dtype == tl.float32 else tl.sqrt(total)
             elif P != 1:
                 total = libdevice.exp2(tl.log2(total) / p)
-            total = total * unit if P is None else total
+            total = tl.where(largest == 0, 0.0, total * largest) if P is None else total
         put_block(part(out, batch), i, j, N1, N2, total)
 
 
@@ -85,7 +92,7 @@ def gradients(x, y, distance, upstream, dx, doubtful, eps, p, N1, N2, D, P: tl.c
             if P == "inf":
                 weight = tl.where(size == length, weight, 0.0)
             elif P is None:
-                weight *= tl.where(length == 0, 0.0, raised(size * (1 / length), p - 1, None))
+                weight *= tl.where(length == 0, 0.0, raised(share(size, length), p - 1, None))
             elif P != 1:
                 weight = tl.where(length == 0, 0.0, weight / raised(length, p, P - 1))
             if P == 1 or P == "inf" or P is None:

@@ -57,8 +57,9 @@ impl<'a> Distance<'a> {
 
     /// Adds the parameters from `eps` to `P`.
     fn describe(&self, call: &mut Call, [n1, n2, d]: [u64; 3], eps: f64) {
-        let work = working_type(self.x);
-        call.float(work, Some(eps).filter(|&eps| eps != 0.0)).float(work, self.p).size(n1, 8).size(n2, 8).size(d, 8);
+        // All smaller powers give the same distances, and could round to 0.
+        let (work, p) = (working_type(self.x), self.p.max(1e-30));
+        call.float(work, Some(eps).filter(|&eps| eps != 0.0)).float(work, p).size(n1, 8).size(n2, 8).size(d, 8);
         call.constant(match self.p {
             1.0 | 2.0 | 3.0 | 4.0 => Known::Int(self.p as u64),
             p if p as f32 == f32::INFINITY => Known::Text("inf"),
