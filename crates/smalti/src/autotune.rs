@@ -153,8 +153,8 @@ impl Autotuner {
         if let Some(choice) = recalled.filter(|&choice| choice < self.candidates.len()) {
             return Ok(*self.choices.insert(key, choice));
         }
-        // SAFETY: the stream is the device's.
         if let Target::Cuda(ordinal) = device.target
+            // SAFETY: the stream is the device's.
             && unsafe { Gpu::get(ordinal)?.is_capturing(device.stream) }?
         {
             return first_that_fits();
