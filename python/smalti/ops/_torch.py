@@ -54,7 +54,7 @@ def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
     forward_ad, tensors = torch.autograd.forward_ad, (it for it in arguments if isinstance(it, Tensor))
     if forward_ad._current_level >= 0 and (
         torch._C._are_functorch_transforms_active()
-        or any(forward_ad.unpack_dual(it).tangent is not None for it in tensors)
+        or any(forward_ad.unpack_dual(it).tangent is not None for it in tensors)  # type: ignore[no-untyped-call]
     ):
         raise NotImplementedError(f"{name} has no forward-mode derivative")
 
