@@ -14,6 +14,9 @@ ROOT = pathlib.Path(__file__).parent.parent
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 needs_gpu = pytest.mark.skipif(not HAS_HOPPER, reason="no Hopper GPU")
 
+# The engine's tests build their models with it.
+collect_ignore_glob = [] if importlib.util.find_spec("onnx") else ["test_engine*.py"]
+
 # The tensors are small and the workers already fill the cores, so PyTorch's own threads would only spin.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from typing import TYPE_CHECKING
 
 from . import _C as _C
 from . import backends, compiler, knobs, language, runtime, testing, tools
@@ -13,6 +14,7 @@ from .errors import (
     DeviceError,
     InterpreterError,
     KernelFault,
+    ModelError,
     OutOfResources,
     SmaltiError,
     ToolchainError,
@@ -22,6 +24,9 @@ from .language.core import must_use_result
 from .runtime._async_compile import AsyncCompileMode, FutureKernel
 from .runtime.autotuner import Config, autotune, heuristics
 from .runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, constexpr_function, jit, reinterpret
+
+if TYPE_CHECKING:
+    from ._engine import Engine as Engine
 
 __all__ = [
     "AsyncCompileMode",
@@ -36,6 +41,7 @@ __all__ = [
     "KernelFault",
     "KernelInterface",
     "MockTensor",
+    "ModelError",
     "OutOfResources",
     "SmaltiError",
     "TensorWrapper",
@@ -64,8 +70,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """These modules import PyTorch, which takes seconds, so they wait for their first use."""
-    if name in ("deep_gemm", "ops"):
+    """These import PyTorch, ONNX or NumPy, which are slow and may be absent, so they wait for their first use."""
+    if name == "Engine":
+        return importlib.import_module(f"{__name__}._engine").Engine
+    if name in ("deep_gemm", "onnx_backend", "ops"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -41,6 +41,10 @@ class KernelFault(SmaltiError, RuntimeError):
     """The interpreter or the simulator caught an access out of bounds, a race or a deadlock."""
 
 
+class ModelError(SmaltiError, ValueError):
+    """An ONNX model or a saved engine is malformed, or uses something unsupported."""
+
+
 class AutotunerError(SmaltiError, ValueError):
     """No configuration is left to choose from."""
 

@@ -119,6 +119,11 @@ impl Call {
         self.value(DType::INT32, value, divisor)
     }
 
+    /// A run-time INT32 or INT64, which may be negative.
+    pub fn integer(&mut self, dtype: DType, value: i64, divisor: u64) -> &mut Self {
+        self.value(dtype, if dtype == DType::INT32 { (value as u32).into() } else { value as u64 }, divisor)
+    }
+
     /// A run-time float64 if `dtype` is that, and otherwise a float32.
     pub fn float(&mut self, dtype: DType, value: impl Into<Option<f64>>) -> &mut Self {
         match value.into() {

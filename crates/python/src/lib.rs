@@ -4,6 +4,7 @@ mod arrays;
 mod compiled;
 mod devices;
 mod dispatcher;
+mod engine;
 mod errors;
 mod fastcall;
 mod host;
@@ -29,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arrays::DeviceArray>()?;
     module.add_class::<compiled::Code>()?;
+    module.add_class::<engine::Engine>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<library::deep_gemm::GemmCall>()?;
     module.add_class::<library::ops::Operators>()?;

@@ -37,6 +37,10 @@ pub enum ErrorKind {
     Toolchain,
     /// The kernel failed an assertion, or the interpreter or the simulator caught it.
     Fault,
+    /// An ONNX model or a saved engine is malformed, or uses something unsupported.
+    Model,
+    /// A model or an engine cannot be read or written.
+    File,
     /// A bug in smalti.
     Internal,
 }

@@ -7,6 +7,7 @@
 //! | Compile source text and launch it | [`Kernel`], with [`args!`] and [`Config`] |
 //! | Choose a kernel's tiles by timing | [`Autotuner`] |
 //! | Run matmuls, attention, FP8 GEMMs and the rest of the library | [`ops`], which needs no `unsafe` |
+//! | Run an ONNX model | [`Engine`] |
 //!
 //! ```
 //! use smalti::{Device, Kernel, args};
@@ -38,6 +39,7 @@ pub mod cli;
 mod config;
 mod device;
 mod element;
+mod engine;
 mod error;
 mod kernel;
 pub mod ops;
@@ -49,6 +51,7 @@ pub use buffer::Buffer;
 pub use config::{Config, Constant};
 pub use device::Device;
 pub use element::{DType, E4M3, E5M2, Element};
+pub use engine::{Array, Engine, Precision};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use kernel::{Compiled, Kernel};

@@ -23,12 +23,16 @@ class Progress:
 
     def through(self, activity: str, items: Sequence[_Item]) -> Iterator[_Item]:
         for number, item in enumerate(items, 1):
-            if time.monotonic() - self.began >= _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
-                self.shown = True
-                bar = ("#" * (_BAR * (number - 1) // len(items))).ljust(_BAR, ".")
-                line = f"\r[{bar}] {self.subject}: {activity} {number} of {len(items)}\x1b[K"
-                print(line, end="", file=sys.stderr, flush=True)
+            self.show(activity, number, len(items))
             yield item
+
+    def show(self, activity: str, number: int, count: int) -> None:
+        if time.monotonic() - self.began >= _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
+            self.shown = True
+            bar = ("#" * (_BAR * (number - 1) // count)).ljust(_BAR, ".")
+            print(
+                f"\r[{bar}] {self.subject}: {activity} {number} of {count}\x1b[K", end="", file=sys.stderr, flush=True
+            )
 
     def __enter__(self) -> Progress:
         return self

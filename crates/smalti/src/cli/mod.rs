@@ -52,6 +52,18 @@ enum Action {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Make an engine of an ONNX model
+    #[command(disable_help_flag = true)]
+    Build {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Run an engine or an ONNX model on arrays from .npy or .npz files
+    #[command(disable_help_flag = true)]
+    Infer {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// List what kernels can run on
     Devices,
     /// Show or clear the disk cache of machine code
@@ -84,6 +96,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
         Action::Explain { arguments } => run(python, &["smalti._inspect", "explain"], &arguments),
         Action::Check { arguments } => run(python, &["smalti._measure", "check"], &arguments),
         Action::Bench { arguments } => run(python, &["smalti._measure", "bench"], &arguments),
+        Action::Build { arguments } => run(python, &["smalti._engine", "build"], &arguments),
+        Action::Infer { arguments } => run(python, &["smalti._engine", "infer"], &arguments),
         Action::Compile(request) => compile::compile(&request),
         Action::Devices => devices(),
         Action::Cache { action } => cache(action),

@@ -1,0 +1,120 @@
+"""Compares the engine with ONNX Runtime on real models: the error at several shapes, and the time at the first.
+
+    python benchmarks/engine.py FOLDER [MODEL ...] [--device cpu] [--precision fp32]
+
+Models are downloaded or exported into FOLDER once. That needs huggingface_hub, timm, transformers and onnxscript.
+"""
+
+import argparse
+import pathlib
+import shutil
+import statistics
+import time
+
+import numpy as np
+import onnxruntime
+
+import smalti
+
+
+def download_minilm(path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+
+def export_timm(name, dynamo):
+    def export(path):
+        import timm
+        import torch
+
+        model = timm.create_model(name, pretrained="." in name).eval()
+        sizes = {0: "batch", 2: "height", 3: "width"} if name.startswith("resnet") else {0: "batch"}
+        dynamic = {"dynamic_shapes": [sizes]} if dynamo else {"dynamic_axes": {"image": sizes}}
+        torch.onnx.export(model, (torch.randn(2, 3, 224, 224),), path, input_names=["image"], dynamo=dynamo, **dynamic)
+
+    return export
+
+
+def export_gpt(path):
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+    sample, sizes = (torch.randint(1000, (2, 9)), torch.ones(2, 9, dtype=torch.int64)), {0: "batch", 1: "length"}
+    torch.onnx.export(Logits().eval(), sample, path, dynamo=True, dynamic_shapes=[sizes, sizes])
+
+
+IMAGES = [(1, 3, 224, 224), (3, 3, 224, 224)]
+TEXTS = [(1, 128), (3, 17), (2, 1)]
+# How to get each model, and its shapes. A timm name with no tag gets random weights.
+MODELS = {
+    "resnet18": (export_timm("resnet18.a1_in1k", dynamo=False), [*IMAGES, (2, 3, 97, 160)]),
+    "minilm": (download_minilm, TEXTS),
+    "vit": (export_timm("vit_tiny_patch16_224", dynamo=True), IMAGES),
+    "distilgpt2": (export_gpt, TEXTS),
+}
+
+
+def sample(port, shape, random):
+    if port.dtype == "float32":
+        return random.standard_normal(shape, np.float32)
+    if "mask" in port.name:
+        # Each row is shorter than the one before.
+        return (np.arange(shape[1]) < np.maximum(shape[1] - 5 * np.arange(shape[0]), 1)[:, None]).astype(port.dtype)
+    return random.integers(2 if "type" in port.name else 30000, size=shape).astype(port.dtype)
+
+
+def median_seconds(work):
+    # ONNX Runtime's threads spin for a while after their last run.
+    time.sleep(0.2)
+    times = []
+    for _ in range(11):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def compare(name, path, options):
+    began = time.perf_counter()
+    engine = smalti.Engine.build(path, options.device, options.precision)
+    random = np.random.default_rng(0)
+    samples = [{port.name: sample(port, shape, random) for port in engine.inputs} for shape in MODELS[name][1]]
+    engine.prepare(samples[0])
+    print(f"{name}: {len(engine.summary(samples[0]).layers)} layers, ready in {time.perf_counter() - began:.1f} s")
+    peer = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for shape, inputs in zip(MODELS[name][1], samples, strict=True):
+        pairs = zip(engine.run(inputs).values(), peer.run(None, inputs), strict=True)
+        error = max(np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs)
+        print(f"  {shape}: largest error over largest value {error:.1e}", flush=True)
+    contenders = (lambda: engine.run(samples[0]), lambda: peer.run(None, samples[0]))
+    rounds = [[median_seconds(work) for work in contenders] for _ in range(3)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"  {ours * 1e3:.1f} ms on {engine.device}; ONNX Runtime {theirs * 1e3:.1f} ms; ratio {theirs / ours:.2f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=pathlib.Path)
+    parser.add_argument("models", nargs="*", default=list(MODELS), metavar="|".join(MODELS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", default="fp32")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in options.models:
+        path = options.folder / f"{name}.onnx"
+        if not path.exists():
+            MODELS[name][0](path)
+        compare(name, path, options)
+
+
+if __name__ == "__main__":
+    main()

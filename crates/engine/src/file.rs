@@ -1,0 +1,73 @@
+//! The engine's file: a header, and then one protobuf message. `docs/engine.md` gives the layout.
+//!
+//! It holds the model as it was given, and no machine code. So any device and any later release can load it.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use prost::Message;
+use prost::bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+use crate::onnx::Externals;
+use crate::{Error, Result};
+
+const MAGIC: &[u8; 8] = b"SMALTIEN";
+/// A new field needs no new version, unless an older reader would compute something else by ignoring it.
+const VERSION: u32 = 1;
+
+#[derive(Clone, Message)]
+pub struct Contents {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub model: Bytes,
+    #[prost(btree_map = "string, bytes", tag = "2")]
+    pub externals: Externals,
+    #[prost(string, tag = "3")]
+    pub precision: String,
+}
+
+/// The file appears whole or not at all, and an older one stays until then.
+pub fn write(path: &Path, contents: &Contents) -> Result<()> {
+    let body = contents.encode_to_vec();
+    let header =
+        [&MAGIC[..], &VERSION.to_le_bytes(), &(body.len() as u64).to_le_bytes(), &Sha256::digest(&body)].concat();
+    let attempt = || {
+        // Through a link, so that the link stays.
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        if path.metadata().is_ok_and(|old| !old.is_file()) {
+            return Err(std::io::Error::other("it exists, and is no regular file"));
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
+        path.metadata().map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))?;
+        file.write_all(&header)?;
+        file.write_all(&body)?;
+        file.as_file().sync_all()?;
+        file.persist(&path).map(drop).map_err(|failure| failure.error)
+    };
+    attempt().map_err(Error::io(path))
+}
+
+pub fn is_engine(bytes: &[u8]) -> bool {
+    bytes.starts_with(MAGIC)
+}
+
+pub fn parse(bytes: Bytes) -> Result<Contents> {
+    ensure!(is_engine(&bytes), "it is no smalti engine; make one of an ONNX model with `smalti build`");
+    let fields = || {
+        let (version, rest) = bytes[MAGIC.len()..].split_first_chunk()?;
+        let (length, rest) = rest.split_first_chunk()?;
+        let (checksum, body) = rest.split_first_chunk::<32>()?;
+        Some((u32::from_le_bytes(*version), u64::from_le_bytes(*length), checksum, body))
+    };
+    let Some((version, length, checksum, body)) = fields() else { bail!("the engine is cut short within its header") };
+    ensure!(version == VERSION, "the engine has format version {version}, and this smalti reads {VERSION}: upgrade it");
+    ensure!(
+        body.len() as u64 == length,
+        "the engine is cut short or has grown: it has {} of {length} bytes",
+        body.len()
+    );
+    ensure!(Sha256::digest(body)[..] == checksum[..], "the engine is damaged: its checksum does not match");
+    Contents::decode(bytes.slice_ref(body)).map_err(|why| Error::Model(format!("the engine is damaged: {why}")))
+}

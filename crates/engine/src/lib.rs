@@ -1,0 +1,70 @@
+//! Runs ONNX models. Every kernel is a tile program, from the library or generated.
+//!
+//! `onnx` reads a model into a graph. For each set of input shapes, `trace` turns the graph into a `net` of steps, fusing
+//! as it goes, `passes` improve that, and `plan` gives it memory and launches it.
+
+/// Returns an error about the model.
+macro_rules! bail {
+    ($($message:tt)*) => { return Err($crate::Error::Model(format!($($message)*))) };
+}
+
+macro_rules! ensure {
+    ($holds:expr, $($message:tt)*) => {
+        let holds: bool = $holds;
+        if !holds {
+            bail!($($message)*);
+        }
+    };
+}
+
+mod arena;
+mod array;
+mod constants;
+mod engine;
+mod file;
+mod generate;
+mod launch;
+mod net;
+mod onnx;
+mod passes;
+mod plan;
+mod trace;
+
+pub use array::Array;
+pub use engine::{Engine, Precision};
+pub use onnx::{Dimension, Port};
+pub use plan::{Layer, Progress, Summary};
+pub use smalti_kernels::DType;
+pub use trace::operators;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model or the engine's file is malformed, or uses something unsupported.
+    #[error("{0}")]
+    Model(String),
+    /// An input or an option is wrong.
+    #[error("{0}")]
+    Input(String),
+    #[error("{path}: {reason}")]
+    Io { path: String, reason: std::io::Error },
+    #[error(transparent)]
+    Runtime(#[from] smalti_runtime::Error),
+}
+
+impl Error {
+    fn io(path: &std::path::Path) -> impl Fn(std::io::Error) -> Self {
+        move |reason| Self::Io { path: path.display().to_string(), reason }
+    }
+}
+
+impl From<smalti_kernels::Error> for Error {
+    fn from(error: smalti_kernels::Error) -> Self {
+        match error {
+            smalti_kernels::Error::Runtime(error) => error.into(),
+            _ => Self::Model(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! A model for one set of input shapes: arrays, and the step that computes each.
+
+mod expr;
+
+use std::fmt;
+
+use prost::bytes::Bytes;
+use rustc_hash::FxHashSet;
+use smalti_kernels::ops::{Activation, Window};
+
+pub use self::expr::{Affine, Expr, Formula, Kind, Load, Reduction, working_type};
+use crate::DType;
+use crate::array::bytes_of;
+
+/// An index into [`Net::slots`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Slot(pub usize);
+
+/// Some of a slot's elements. No stride is negative, and that of an axis of size 1 is 0.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    pub slot: Slot,
+    pub shape: Vec<u64>,
+    pub at: Affine,
+}
+
+/// A generated kernel.
+#[derive(Clone, Debug)]
+pub struct Fused {
+    /// With the reduced axes at their full size. The output may have 1 there.
+    pub space: Vec<u64>,
+    pub reduced: Vec<bool>,
+    pub expr: Expr,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Epilogue {
+    pub bias: Option<View>,
+    pub activation: Option<Activation>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Fused(Fused),
+    Matmul { a: View, b: View, epilogue: Epilogue },
+    Conv { input: View, weight: View, windows: [Window; 2], groups: u64, epilogue: Epilogue },
+    Attention { query: View, key: View, value: View, mask: Option<View>, scale: f64 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// Of the last node of the model that it covers.
+    pub name: String,
+    pub work: Work,
+    /// All of its slot, with no gaps.
+    pub out: View,
+}
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Input(usize),
+    /// The model's own bytes, which are the same for every plan.
+    Weight(Bytes),
+    Literal(Bytes),
+    Step(Box<Step>),
+}
+
+#[derive(Clone, Debug)]
+pub struct SlotData {
+    pub dtype: DType,
+    pub elements: u64,
+    pub origin: Origin,
+    /// Whether it depends on no input.
+    pub is_constant: bool,
+    /// The most elements that any step on the way to it works on.
+    pub effort: u64,
+}
+
+impl SlotData {
+    pub fn bytes(&self) -> u64 {
+        self.elements * bytes_of(self.dtype)
+    }
+}
+
+#[derive(Default)]
+pub struct Net {
+    pub slots: Vec<SlotData>,
+    pub outputs: Vec<View>,
+}
+
+impl std::ops::Index<Slot> for Net {
+    type Output = SlotData;
+
+    fn index(&self, slot: Slot) -> &SlotData {
+        &self.slots[slot.0]
+    }
+}
+
+/// Dense, with the axes in this order from the outermost.
+pub fn dense(shape: &[u64], order: impl DoubleEndedIterator<Item = usize>) -> Affine {
+    let (mut strides, mut stride) = (vec![0; shape.len()], 1);
+    for axis in order.rev().filter(|&axis| shape[axis] > 1) {
+        strides[axis] = stride;
+        stride *= shape[axis] as i64;
+    }
+    Affine { offset: 0, strides }
+}
+
+pub fn row_major(shape: &[u64]) -> Affine {
+    dense(shape, 0..shape.len())
+}
+
+impl Work {
+    pub fn inputs(&self) -> Vec<Slot> {
+        let views = match self {
+            Self::Fused(fused) => return fused.expr.loads().map(|load| load.slot).collect(),
+            Self::Matmul { a, b, epilogue } | Self::Conv { input: a, weight: b, epilogue, .. } => {
+                [Some(a), Some(b), epilogue.bias.as_ref(), None]
+            }
+            Self::Attention { query, key, value, mask, .. } => [Some(query), Some(key), Some(value), mask.as_ref()],
+        };
+        views.into_iter().flatten().map(|view| view.slot).collect()
+    }
+}
+
+impl Net {
+    pub fn add_data(&mut self, dtype: DType, shape: &[u64], origin: Origin) -> View {
+        let (elements, is_constant) = (shape.iter().product(), !matches!(origin, Origin::Input(_)));
+        self.slots.push(SlotData { dtype, elements, origin, is_constant, effort: elements });
+        View { slot: Slot(self.slots.len() - 1), shape: shape.into(), at: row_major(shape) }
+    }
+
+    /// `at` is dense.
+    pub fn add_step(&mut self, name: &str, work: Work, dtype: DType, shape: &[u64], at: Affine) -> View {
+        let (out, elements) = (View { slot: Slot(self.slots.len()), shape: shape.into(), at }, shape.iter().product());
+        let own: u64 = if let Work::Fused(fused) = &work { fused.space.iter().product() } else { elements };
+        let inputs = work.inputs();
+        let is_constant = inputs.iter().all(|&input| self[input].is_constant);
+        let effort = inputs.iter().map(|&input| self[input].effort).fold(own.max(elements), u64::max);
+        let origin = Origin::Step(Box::new(Step { name: name.into(), work, out: out.clone() }));
+        self.slots.push(SlotData { dtype, elements, origin, is_constant, effort });
+        out
+    }
+
+    pub fn step(&self, slot: Slot) -> Option<&Step> {
+        if let Origin::Step(step) = &self[slot].origin { Some(step) } else { None }
+    }
+
+    /// What it takes to compute `wanted`, each slot after its inputs. The inputs of a slot that `is_given` are left out.
+    pub fn schedule(&self, wanted: impl IntoIterator<Item = Slot>, is_given: impl Fn(Slot) -> bool) -> Vec<Slot> {
+        let (mut order, mut seen) = (Vec::new(), FxHashSet::default());
+        let mut work: Vec<(Slot, bool)> = wanted.into_iter().map(|slot| (slot, false)).collect();
+        work.reverse();
+        while let Some((slot, has_inputs)) = work.pop() {
+            if has_inputs {
+                order.push(slot);
+            } else if seen.insert(slot) {
+                work.push((slot, true));
+                let inputs = self.step(slot).filter(|_| !is_given(slot)).map(|step| step.work.inputs());
+                work.extend(inputs.into_iter().flatten().rev().map(|input| (input, false)));
+            }
+        }
+        order
+    }
+
+    /// The slots that a run needs. Constants are computed beforehand.
+    pub fn live(&self) -> Vec<Slot> {
+        self.schedule(self.outputs.iter().map(|view| view.slot), |slot| self[slot].is_constant)
+    }
+}
+
+/// Such as `matmul+bias+gelu`.
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (name, epilogue) = match self {
+            Self::Fused(fused) if fused.reduced.contains(&true) => return f.write_str("reduction"),
+            Self::Fused(fused) if fused.expr.as_plain_load().is_some() => return f.write_str("copy"),
+            Self::Fused(_) => return f.write_str("elementwise"),
+            Self::Attention { mask, .. } => {
+                return f.write_str(if mask.is_some() { "attention+mask" } else { "attention" });
+            }
+            Self::Matmul { epilogue, .. } => ("matmul", epilogue),
+            Self::Conv { epilogue, .. } => ("conv", epilogue),
+        };
+        let parts = [Some(name), epilogue.bias.as_ref().map(|_| "bias"), epilogue.activation.map(Activation::name)];
+        f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join("+"))
+    }
+}

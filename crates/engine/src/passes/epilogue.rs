@@ -1,0 +1,96 @@
+//! Moves a bias and an activation into the matmul or the convolution before them.
+
+use std::f64::consts::FRAC_1_SQRT_2;
+
+use smalti_kernels::ops::Activation;
+
+use super::{Readers, either_way, private};
+use crate::net::{Affine, Epilogue, Expr, Formula, Load, Net, Step, View, Work};
+
+pub fn absorb(net: &mut Net, step: &Step, readers: &Readers) -> Option<Step> {
+    let Work::Fused(fused) = &step.work else { return None };
+    let (inner, activation) =
+        activation(&fused.expr).map_or((&fused.expr, None), |(inner, known)| (inner, Some(known)));
+    let sums =
+        inner.as_apply(Formula::ADD).into_iter().flat_map(either_way).map(|(product, bias)| (product, Some(bias)));
+    sums.chain([(inner, None)]).find_map(|(product, bias)| {
+        let load = product.as_plain_load()?;
+        let (producer, work) = private(net, load.slot, readers)?;
+        // Each element keeps its place, so the product can be written where this step wrote.
+        let keeps_places = load.at == step.out.at && net[load.slot].elements == net[step.out.slot].elements;
+        (keeps_places && net[step.out.slot].dtype.is_float()).then_some(())?;
+        let mut work = work.clone();
+        let (epilogue, axis) = match &mut work {
+            Work::Matmul { epilogue, .. } => (epilogue, producer.out.shape.len() - 1),
+            Work::Conv { epilogue, .. } if net[load.slot].dtype == net[step.out.slot].dtype => (epilogue, 1),
+            _ => return None,
+        };
+        (epilogue.activation.is_none() && (bias.is_none() || epilogue.bias.is_none())).then_some(())?;
+        let bias = match bias {
+            Some(bias) => Some(as_bias(bias.as_plain_load()?, &step.out, &producer.out, axis)?),
+            None => epilogue.bias.take(),
+        };
+        *epilogue = Epilogue { bias, activation };
+        Some(Step { name: step.name.clone(), work, out: View { slot: step.out.slot, ..producer.out.clone() } })
+    })
+}
+
+/// The vector that `load` reads, if it depends on the product's contiguous `axis` alone. `seen` is the product as the
+/// load's step sees it, perhaps reshaped.
+fn as_bias(load: &Load, seen: &View, product: &View, axis: usize) -> Option<View> {
+    let (width, mut covered) = (product.shape[axis] as i64, 0);
+    (product.at.strides[axis] == 1).then_some(())?;
+    for ((&size, &stride), &own) in seen.shape.iter().zip(&seen.at.strides).zip(&load.at.strides) {
+        let is_within = stride % width != 0;
+        (own == if is_within { stride } else { 0 }).then_some(())?;
+        covered += if is_within { (size as i64 - 1) * stride } else { 0 };
+    }
+    let at = Affine { offset: load.at.offset, strides: vec![1] };
+    (covered == width - 1).then(|| View { slot: load.slot, shape: vec![width as u64], at })
+}
+
+/// The argument and the name of an activation, be it one operator or several.
+fn activation(expr: &Expr) -> Option<(&Expr, Activation)> {
+    let whole = [
+        (Formula::RELU, Activation::Relu),
+        (Formula::GELU, Activation::Gelu),
+        (Formula::GELU_TANH, Activation::GeluTanh),
+        (Formula::SIGMOID, Activation::Sigmoid),
+        (Formula::TANH, Activation::Tanh),
+    ];
+    if let Some(found) = whole.into_iter().find_map(|(formula, name)| expr.as_apply(formula).map(|[x]| (x, name))) {
+        return Some(found);
+    }
+    let (scale, factors) = factors(expr);
+    let [first, second] = factors[..] else { return None };
+    [(first, second), (second, first)].into_iter().find_map(|(x, gate)| {
+        if gate.as_apply(Formula::SIGMOID).is_some_and(|[inner]| inner.id() == x.id()) && scale == 1.0 {
+            return Some((x, Activation::Silu));
+        }
+        let (erf, _) =
+            either_way(gate.as_apply(Formula::ADD)?).into_iter().find(|(_, one)| one.as_float() == Some(1.0))?;
+        let [argument] = erf.as_apply(Formula::ERF)?;
+        let (slope, inner) = self::factors(argument);
+        let is_gelu = scale == 0.5
+            && (slope / FRAC_1_SQRT_2 - 1.0).abs() < 2e-7
+            && matches!(inner[..], [it] if it.id() == x.id());
+        is_gelu.then_some((x, Activation::Gelu))
+    })
+}
+
+/// A product as a number times its other factors.
+pub fn factors(expr: &Expr) -> (f64, Vec<&Expr>) {
+    if let Some(number) = expr.as_float() {
+        (number, Vec::new())
+    } else if let Some([a, b]) = expr.as_apply(Formula::MUL) {
+        let ((x, left), (y, right)) = (factors(a), factors(b));
+        (x * y, [left, right].concat())
+    } else if let Some([a, b]) = expr.as_apply(Formula::DIV)
+        && let Some(divisor) = b.as_float()
+    {
+        let (x, left) = factors(a);
+        (x / divisor, left)
+    } else {
+        (1.0, vec![expr])
+    }
+}

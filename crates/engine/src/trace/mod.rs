@@ -1,0 +1,108 @@
+//! Turns a graph into a net, for inputs of given shapes. This is also the fuser.
+//!
+//! A tensor stays an expression for as long as it can, and becomes a step only when something needs it in memory. So
+//! chains of elementwise work, movement and reductions along the same axes end as one kernel.
+
+mod movement;
+mod node;
+mod ops;
+mod value;
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use self::node::Call;
+pub use self::ops::{operators, supports};
+use self::value::{Layout, Value};
+use crate::array::name_of;
+use crate::constants::Buffers;
+use crate::net::{Net, Origin, Slot};
+use crate::onnx::{Graph, Node};
+use crate::{Array, DType, Error, Result};
+
+/// A tensor that several nodes read is stored, rather than computed for each, if it takes more loads than this.
+const MOST_REPEATED_LOADS: usize = 3;
+
+struct Tracer<'a> {
+    net: Net,
+    inputs: &'a [Array],
+    /// What float32 is stored and multiplied in.
+    precision: DType,
+    is_cpu: bool,
+    /// The node that is being traced.
+    name: &'a str,
+    /// For an expression that was stored: itself, which keeps its id its own, and its load.
+    stored: FxHashMap<usize, [Value; 2]>,
+    on_host: Buffers,
+    /// The weight and the bias of each, for a batch norm to change.
+    convolutions: FxHashMap<Slot, (Value, Option<Value>)>,
+}
+
+/// Also gives the inputs whose values were read.
+pub fn trace(graph: &Graph, inputs: &[Array], precision: DType, is_cpu: bool) -> Result<(Net, BTreeSet<usize>)> {
+    let mut tracer = Tracer {
+        net: Net::default(),
+        inputs,
+        precision,
+        is_cpu,
+        name: "",
+        stored: FxHashMap::default(),
+        on_host: Buffers::default(),
+        convolutions: FxHashMap::default(),
+    };
+    let (mut values, mut uses) = (vec![None; graph.values], vec![0; graph.values]);
+    let readers = graph.nodes.iter().filter(|node| !matches!(node.operator.as_str(), "Shape" | "Size"));
+    readers.flat_map(|node| &node.inputs).flatten().for_each(|value| uses[value.0] += 1);
+    for (value, array) in &graph.weights {
+        values[value.0] = Some(tracer.data(array, Origin::Weight(array.bytes.clone())));
+    }
+    for (index, (port, array)) in graph.inputs.iter().zip(inputs).enumerate() {
+        values[port.value.0] = Some(tracer.data(array, Origin::Input(index)));
+    }
+    for node in &graph.nodes {
+        tracer.name = &node.name;
+        tracer.node(node, graph.opset, &mut values, &uses).map_err(|error| match error {
+            Error::Model(reason) => Error::Model(format!("the {} node {:?}: {reason}", node.operator, node.name)),
+            other => other,
+        })?;
+    }
+    for port in &graph.outputs {
+        let value = tracer.latest(values[port.value.0].as_ref().expect("every value has been traced"));
+        ensure!(
+            value.dtype == port.dtype,
+            "the output {:?} is declared {}, and is {}",
+            port.name,
+            port.dtype_name(),
+            name_of(value.dtype)
+        );
+        tracer.name = &port.name;
+        let view = tracer.in_memory(&value, value.dtype, Layout::Whole)?;
+        tracer.net.outputs.push(view);
+    }
+    let read = tracer
+        .on_host
+        .keys()
+        .filter_map(|&slot| if let Origin::Input(index) = tracer.net[slot].origin { Some(index) } else { None });
+    let read = read.collect();
+    Ok((tracer.net, read))
+}
+
+impl Tracer<'_> {
+    fn node(&mut self, node: &Node, opset: i64, values: &mut [Option<Value>], uses: &[usize]) -> Result<()> {
+        let inputs = node.inputs.iter().map(|id| Some(self.latest(values[id.as_ref()?.0].as_ref()?))).collect();
+        let call = Call::new(node, opset, inputs);
+        let results = ops::lower(self, &call)?;
+        call.expect_all_read()?;
+        for (position, id) in node.outputs.iter().enumerate().filter_map(|(position, id)| Some((position, (*id)?))) {
+            let Some(mut value) = results.get(position).cloned() else {
+                bail!("its output {position} is not supported")
+            };
+            if uses[id.0] > 1 && value.expr.loads > MOST_REPEATED_LOADS && value.rows.is_none() {
+                value = self.store(&value)?;
+            }
+            values[id.0] = Some(value);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! The operators that the library's kernels run, and batch norm, which folds into a convolution's weights.
+
+use smalti_kernels::ops::Window;
+
+use super::windows::{positions, windows};
+use super::{Call, Family, Tracer, Value};
+use crate::net::{self, Epilogue, Formula, Reduction, View, Work};
+use crate::passes::epilogue::factors;
+use crate::trace::node::sizes_of;
+use crate::trace::value::{Layout, broadcast_shape};
+use crate::{DType, Result};
+
+pub const FAMILIES: &[Family] = &[
+    ("MatMul", |t, call| Ok(vec![matmul(t, call.input(0)?, call.input(1)?)?])),
+    ("Gemm", gemm),
+    ("Conv", conv),
+    ("BatchNormalization", batch_norm),
+];
+
+const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+fn operand_type(t: &Tracer, value: &Value) -> DType {
+    if value.dtype == DType::FP32 { t.precision } else { value.dtype }
+}
+
+/// A value that is a number times a view, as the two. The number can multiply the product instead, which saves a pass.
+fn unscaled(value: &Value) -> (f64, Value) {
+    match factors(&value.expr) {
+        (scale, factors)
+            if let [only] = factors[..]
+                && scale.is_normal()
+                && !value.expr.is_constant
+                && value.rows.is_none() =>
+        {
+            (scale, Value { expr: only.clone(), ..value.clone() })
+        }
+        _ => (1.0, value.clone()),
+    }
+}
+
+fn matmul(t: &mut Tracer, left: &Value, right: &Value) -> Result<Value> {
+    ensure!(
+        left.rank() > 0 && right.expect_like(left)?.rank() > 0 && left.dtype != DType::INT1,
+        "it needs numbers along one axis or more"
+    );
+    let a = if left.rank() == 1 { t.reshape(left, &[1, left.shape[0]])? } else { left.clone() };
+    let b = if right.rank() == 1 { t.reshape(right, &[right.shape[0], 1])? } else { right.clone() };
+    let ((of_a, &[m, k]), (of_b, &[depth, n])) =
+        (a.shape.split_last_chunk().expect("it is a matrix"), b.shape.split_last_chunk().expect("it is a matrix"));
+    ensure!(k == depth, "it cannot multiply the shapes {:?} and {:?}", left.shape, right.shape);
+    let batch = broadcast_shape([of_a, of_b])?;
+    let shape = |last: &[u64]| [&batch, last].concat();
+    crate::array::count(&shape(&[m, n]))?;
+    let product = if a.dtype.is_float() {
+        let is_weighted = a.expr.is_constant || b.expr.is_constant;
+        let [(x, a), (y, b)] =
+            [&a, &b].map(|operand| if is_weighted { (1.0, operand.clone()) } else { unscaled(operand) });
+        let (a, b) = (matrices(t, &a, &shape(&[m, k]), false)?, matrices(t, &b, &shape(&[k, n]), m > 8)?);
+        // Heads that came interleaved leave so, and then merge again for nothing.
+        let is_interleaved =
+            batch.len() == 2 && !is_weighted && b.at.strides[1] < b.at.strides[2] && b.at.strides[3] == 1;
+        let at = if is_interleaved {
+            net::dense(&shape(&[m, n]), [0, 2, 1, 3].into_iter())
+        } else {
+            net::row_major(&shape(&[m, n]))
+        };
+        let dtype = t.net[a.slot].dtype;
+        let out =
+            t.net.add_step(t.name, Work::Matmul { a, b, epilogue: Epilogue::default() }, dtype, &shape(&[m, n]), at);
+        let product = t.load(&out, left.dtype);
+        if x * y == 1.0 { product } else { t.math(Formula::MUL, &[&product, &Value::number(x * y, left.dtype)])? }
+    } else {
+        let (a, b) = (t.reshape(&a, &[of_a, &[m, k, 1]].concat())?, t.reshape(&b, &[of_b, &[1, k, n]].concat())?);
+        let terms = t.math(Formula::MUL, &[&a, &b])?;
+        t.reduce(Reduction::Sum, &terms, &Vec::from_iter((0..terms.rank()).map(|axis| axis == batch.len() + 1)))?
+    };
+    let kept = [(left.rank() > 1).then_some(m), (right.rank() > 1).then_some(n)];
+    t.reshape(&product, &shape(&kept.into_iter().flatten().collect::<Vec<_>>()))
+}
+
+/// An operand in memory, broadcast to `shape`. With `wants_rows`, a CPU gets weights with contiguous rows.
+fn matrices(t: &mut Tracer, value: &Value, shape: &[u64], wants_rows: bool) -> Result<View> {
+    let order: Vec<usize> = (0..value.rank()).collect();
+    let layout = if t.is_cpu && wants_rows && value.expr.is_constant { Layout::Ordered(&order) } else { Layout::Any };
+    let mut view = t.in_memory(value, operand_type(t, value), layout)?;
+    view.at.strides.splice(..0, vec![0; shape.len() - value.rank()]);
+    Ok(View { shape: shape.into(), ..view })
+}
+
+fn gemm(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
+    let [a, b] = [(0, "transA"), (1, "transB")].map(|(position, name)| {
+        let operand = call.input(position)?;
+        let (rank, mut order) = (operand.rank(), Vec::from_iter(0..operand.rank()));
+        ensure!(position == 0 || rank == 2, "B must be a matrix, not of the shape {:?}", operand.shape);
+        if call.flag(name, false)? && rank >= 2 {
+            order.swap(rank - 2, rank - 1);
+        }
+        t.permute(operand, &order)
+    });
+    let (product, alpha, beta) = (matmul(t, &a?, &b?)?, call.float("alpha", 1.0)?, call.float("beta", 1.0)?);
+    let mut scaled = |value: &Value, by: f64| match by {
+        1.0 => Ok(value.clone()),
+        _ => t.math(Formula::MUL, &[value.expect_float()?, &Value::number(by, value.dtype)]),
+    };
+    let product = scaled(&product, alpha)?;
+    let Some(addend) = call.optional(2).filter(|_| beta != 0.0) else { return Ok(vec![product]) };
+    ensure!(
+        broadcast_shape([&product.shape[..], &addend.shape])? == product.shape,
+        "C does not broadcast to {:?}",
+        product.shape
+    );
+    scaled(addend, beta).and_then(|addend| Ok(vec![t.math(Formula::ADD, &[&product, &addend])?]))
+}
+
+fn conv(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
+    let (x, weight) = (call.input(0)?.expect_float()?, call.input(1)?.expect_like(call.input(0)?)?);
+    ensure!(
+        matches!(x.rank(), 3 | 4) && weight.rank() == x.rank(),
+        "only images of one or two axes are supported, with a filter of as many"
+    );
+    let (taps, groups) = (&weight.shape[2..], sizes_of(&[call.int("group", 1)?])?[0]);
+    ensure!(
+        call.ints("kernel_shape")?.is_none_or(|given| sizes_of(&given).is_ok_and(|given| given == taps)),
+        "kernel_shape is not the weight's"
+    );
+    let fits = groups > 0 && weight.shape[1] * groups == x.shape[1] && weight.shape[0].is_multiple_of(groups);
+    ensure!(
+        fits,
+        "a weight of the shape {:?} in {groups} groups does not suit an input of {:?}",
+        weight.shape,
+        x.shape
+    );
+    let (mut windows, mut shape) = (windows(call, &x.shape[2..], taps)?, vec![x.shape[0], weight.shape[0]]);
+    for (axis, window) in windows.iter().enumerate() {
+        shape.push(positions(window, x.shape[axis + 2], taps[axis])?);
+    }
+    let flat = |shape: &[u64]| if shape.len() == 3 { vec![shape[0], shape[1], 1, shape[2]] } else { shape.to_vec() };
+    if windows.len() == 1 {
+        windows.insert(0, Window::default());
+    }
+    let (x, weight) = (t.reshape(x, &flat(&x.shape))?, t.reshape(weight, &flat(&weight.shape))?);
+    crate::array::count(&shape)?;
+    let input = t.in_memory(&x, operand_type(t, &x), Layout::Ordered(&CHANNELS_LAST))?;
+    let out = convolve(t, input, &weight, call.optional(2), [windows[0], windows[1]], groups, &flat(&shape))?;
+    Ok(vec![t.reshape(&out, &shape)?])
+}
+
+fn convolve(
+    t: &mut Tracer,
+    input: View,
+    weight: &Value,
+    bias: Option<&Value>,
+    windows: [Window; 2],
+    groups: u64,
+    shape: &[u64],
+) -> Result<Value> {
+    // A CPU's vectors run along the filters, as do a depthwise convolution's. A tensor core's run along the channels.
+    let order = if t.is_cpu || weight.shape[1] == 1 { [2, 3, 1, 0] } else { CHANNELS_LAST };
+    let (dtype, stored) =
+        (operand_type(t, weight), t.in_memory(weight, operand_type(t, weight), Layout::Ordered(&order))?);
+    ensure!(
+        bias.is_none_or(|bias| bias.shape == shape[1..2] && bias.dtype == weight.dtype),
+        "its bias must have one number for each filter"
+    );
+    let epilogue =
+        Epilogue { bias: bias.map(|bias| t.in_memory(bias, bias.dtype, Layout::Any)).transpose()?, activation: None };
+    let work = Work::Conv { input, weight: stored, windows, groups, epilogue };
+    let out = t.net.add_step(t.name, work, dtype, shape, net::dense(shape, CHANNELS_LAST.into_iter()));
+    t.convolutions.insert(out.slot, (weight.clone(), bias.cloned()));
+    Ok(t.load(&out, weight.dtype))
+}
+
+fn batch_norm(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
+    call.ignore(&["momentum"]);
+    ensure!(!call.flag("training_mode", false)? && call.flag("spatial", true)?, "training is not supported");
+    let x = call.input(0)?.expect_float()?;
+    let channels = x.shape.get(1).copied().unwrap_or(1);
+    let [weight, bias, mean, variance] = [1, 2, 3, 4].map(|at| t.reshape(call.input(at)?.expect_float()?, &[channels]));
+    let (bias, mean, epsilon) = (bias?, mean?, Value::number(call.float("epsilon", 1e-5)?, x.dtype));
+    let scale = t.map(Formula("{0} / tl.sqrt({1} + {2})"), x.dtype, &[&weight?, &variance?, &epsilon])?;
+    let shifted = |t: &mut Tracer, x: &Value, shape: &[u64]| {
+        let [mean, scale, bias] = [&mean, &scale, &bias].map(|vector| t.reshape(vector, shape));
+        t.map(Formula("({0} - {1}) * {2} + {3}"), x.dtype, &[x, &mean?, &scale?, &bias?])
+    };
+    // If anything else reads the convolution, it runs twice. Exports never do that.
+    if scale.expr.is_constant
+        && let Some(load) = x.expr.as_plain_load()
+        && let Some(step) = t.net.step(load.slot).filter(|step| step.out.at == load.at && step.out.shape == x.shape)
+        && let Work::Conv { input, windows, groups, .. } = step.work.clone()
+        && let Some((filters, own_bias)) =
+            t.convolutions.get(&load.slot).filter(|(filters, _)| filters.expr.is_constant).cloned()
+    {
+        let filters =
+            t.reshape(&scale, &[channels, 1, 1, 1]).and_then(|scale| t.math(Formula::MUL, &[&filters, &scale]))?;
+        let bias = shifted(t, &own_bias.unwrap_or(Value::number(0.0, x.dtype)), &[channels])?;
+        return Ok(vec![convolve(t, input, &filters, Some(&bias), windows, groups, &x.shape)?]);
+    }
+    Ok(vec![shifted(t, x, &[vec![channels], vec![1; x.rank().saturating_sub(2)]].concat())?])
+}

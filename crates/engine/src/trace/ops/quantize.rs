@@ -1,0 +1,72 @@
+//! The Q/DQ operators. They round as the model says, and what lies between them is computed in floats.
+
+use super::{Call, Family, Tracer, Value};
+use crate::array::{dtype_of, name_of};
+use crate::net::{Formula, Reduction};
+use crate::trace::movement::Along;
+use crate::trace::node::{axis_of, sizes_of};
+use crate::{DType, Result};
+
+pub const FAMILIES: &[Family] = &[("QuantizeLinear", quantize), ("DequantizeLinear", dequantize)];
+
+/// A scale or a zero point, which is one for all of `x`, for each index along an axis, or for each block along it.
+fn spread(t: &mut Tracer, call: &Call, parameter: &Value, x: &Value) -> Result<Value> {
+    let (axis, block) = (call.int("axis", 1)?, sizes_of(&[call.int("block_size", 0)?])?[0]);
+    if parameter.elements() == 1 && block == 0 {
+        return t.reshape(parameter, &[]);
+    }
+    let (axis, mut shape) = (axis_of(axis, x.rank())?, x.shape.clone());
+    shape[axis] = x.shape[axis].div_ceil(block.max(1));
+    let fits = parameter.shape == if block == 0 { &shape[axis..=axis] } else { &shape[..] };
+    ensure!(fits, "a scale or a zero point of the shape {:?} does not suit {:?}", parameter.shape, x.shape);
+    if block == 0 {
+        return t.reshape(parameter, &[vec![shape[axis]], vec![1; x.rank() - axis - 1]].concat());
+    }
+    let mut axes = Along::all_of(&shape);
+    axes.insert(axis + 1, Along::repeating(block));
+    shape[axis] *= block;
+    let repeated = t.view(parameter, &[], &axes).and_then(|repeated| t.reshape(&repeated, &shape))?;
+    t.slice(&repeated, axis, 0, x.shape[axis], 1)
+}
+
+/// The scale and the zero point.
+fn parameters(t: &mut Tracer, call: &Call, integers: DType) -> Result<[Value; 2]> {
+    let (x, zero) = (call.input(0)?, Value::number(0.0, integers));
+    let scale = spread(t, call, call.input(1)?.expect_float()?, x)?;
+    Ok([scale, call.optional(2).map_or(Ok(zero.clone()), |given| spread(t, call, given.expect_like(&zero)?, x))?])
+}
+
+fn type_attribute(call: &Call, name: &str) -> Result<Option<DType>> {
+    call.optional_int(name)?.filter(|&number| number != 0).map(dtype_of).transpose()
+}
+
+fn quantize(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
+    // It is about 8-bit floats.
+    call.ignore(&["saturate"]);
+    let dtype =
+        type_attribute(call, "output_dtype")?.or(call.optional(2).map(|zero| zero.dtype)).unwrap_or(DType::UINT8);
+    ensure!(dtype.is_int() && matches!(dtype.bits(), 8 | 16), "it cannot quantise to {}", name_of(dtype));
+    let [scale, zero] = parameters(t, call, dtype)?;
+    let precision = type_attribute(call, "precision")?.unwrap_or(scale.dtype);
+    let (x, scale) = (t.cast(call.input(0)?, precision)?, t.cast(&scale, precision)?);
+    // The quotient is rounded to its type first, which decides ties.
+    let quotient =
+        t.map(Formula::DIV, x.expect_float()?.expr.ty, &[&x, &scale]).and_then(|it| t.cast(&it, precision))?;
+    let [low, high] =
+        [Reduction::Max, Reduction::Min].map(|it| Value::of_bits(crate::generate::identity(it, dtype), dtype));
+    let formula = Formula("tl.minimum(tl.maximum(libdevice.rint({0}) + {1}, {2}.to({0}.dtype)), {3}.to({0}.dtype))");
+    Ok(vec![t.map(formula, dtype, &[&quotient, &zero, &low, &high])?])
+}
+
+fn dequantize(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
+    let x = call.input(0)?;
+    ensure!(
+        x.dtype.is_int() && matches!(x.dtype.bits(), 8 | 16) || x.dtype == DType::INT32,
+        "it does not take {}",
+        name_of(x.dtype)
+    );
+    let [scale, zero] = parameters(t, call, x.dtype)?;
+    let formula = Formula("({0}.to(tl.int32) - {1}.to(tl.int32)) * {2}");
+    let product = t.map(formula, scale.expr.ty, &[x, &zero, &scale])?;
+    Ok(vec![t.cast(&product, type_attribute(call, "output_dtype")?.unwrap_or(scale.dtype))?])
+}

@@ -1,0 +1,257 @@
+"""The engine: what it fuses, its file, its commands and bad input."""
+
+import concurrent.futures
+import random
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+import smalti
+import smalti.onnx_backend
+from conftest import ROOT
+from graphs import Graph, dense_layer, normal
+from smalti import Engine, ModelError
+
+ONE_ROW = {"x": np.float32([[1, 2]])}
+
+
+def check(g, out, inputs, device, precision="fp32"):
+    """Gives the kinds of the layers."""
+    engine, wanted = Engine.build(g.bytes(out), device, precision), g.reference(inputs, out)[out]
+    tolerance = {"fp32": 1e-5, "fp16": 4e-3, "bf16": 3e-2}[precision] * np.abs(wanted).max()
+    np.testing.assert_allclose(engine.run(inputs)[out], wanted, rtol=0, atol=tolerance, strict=True)
+    return [layer.kind for layer in engine.summary(inputs).layers]
+
+
+def residual_block():
+    g = Graph()
+
+    def normed(x, channels):
+        y = g.Conv(x, normal(16, channels, 3, 3) / 8, pads=[1] * 4)
+        return g.BatchNormalization(y, *(normal(16, seed=seed) for seed in range(3)), normal(16) ** 2 + 1)
+
+    stem = g.Relu(normed(g.input("x", ["batch", 3, "side", "side"]), 3))
+    pooled = g.GlobalAveragePool(g.Relu(g.Add(normed(stem, 16), stem)))
+    return g, g.Gemm(g.Flatten(pooled), normal(10, 16), normal(10), transB=1), {"x": normal(2, 3, 9, 9)}
+
+
+def encoder_layer():
+    """As PyTorch's older exporter spells it, in primitives."""
+    g = Graph(opset=13)
+    x = g.Gather(normal(50, 32), g.input("ids", ["batch", "length"], "int64"))
+    heads_shape = g.Concat(g.Slice(g.Shape(x), [0], [2]), [2, 16], axis=0)
+
+    def linear(x, seed):
+        return g.Add(g.MatMul(x, normal(32, 32, seed=seed) / 6), normal(32, seed=seed))
+
+    orders = [[0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]]
+    q, k, v = (g.Transpose(g.Reshape(linear(x, seed), heads_shape), perm=it) for seed, it in enumerate(orders))
+    mask = g.Mul(g.Sub(1.0, g.Unsqueeze(g.input("mask", ["batch", "length"]), [1, 2])), -1e4)
+    heads = g.MatMul(g.Softmax(g.Add(g.Div(g.MatMul(q, k), 4.0), mask), axis=-1), v)
+    y = linear(g.Reshape(g.Transpose(heads, perm=[0, 2, 1, 3]), g.Shape(x)), 3)
+    y = g.Add(x, linear(g.Mul(g.Mul(y, g.Add(g.Erf(g.Div(y, 2**0.5)), 1.0)), 0.5), 4))
+    centered = g.Sub(y, g.ReduceMean(y, axes=[-1]))
+    deviation = g.Sqrt(g.Add(g.ReduceMean(g.Pow(centered, 2.0), axes=[-1]), 1e-5))
+    inputs = {"ids": np.arange(22).reshape(2, 11) * 2, "mask": np.float32(np.arange(11) < np.array([[11], [4]]))}
+    return g, g.Mul(g.Div(centered, deviation), normal(32)), inputs
+
+
+def test_a_convolution_takes_in_its_norm_and_its_activation(target):
+    kinds = check(*residual_block(), target.name)
+    assert kinds == ["copy", "conv+bias+relu", "conv+bias", "reduction", "matmul+bias"]
+
+
+def test_attention_gelu_and_layer_norm_are_found_in_primitives(target):
+    kinds = check(*encoder_layer(), target.name)
+    assert sorted(kinds) == sorted(
+        [*["elementwise"] * 2, *["matmul+bias"] * 3, "attention+mask", "matmul+bias+gelu", "matmul", "reduction"]
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("model", [residual_block, encoder_layer])
+def test_narrow_precisions_keep_the_models_types_at_its_ends(model, precision):
+    assert check(*model(), "sim:sm_90", precision)
+
+
+def test_a_norm_in_fp16_sums_in_float32():
+    g = Graph()
+    y = g.LayerNormalization(g.MatMul(g.input("x", [2, 8]), normal(8, 64) * 300), np.ones(64, np.float32))
+    assert check(g, y, {"x": normal(2, 8)}, "interp", "fp16")[-1] == "reduction"
+
+
+def test_a_long_chain_is_a_few_kernels():
+    g = Graph()
+    x = g.input("x", [1, 64])
+    for _ in range(1000):
+        x = g.Relu(g.Add(x, 1.0))
+    engine, inputs = Engine.build(g.bytes(x), "cpu"), {"x": np.zeros((1, 64), np.float32)}
+    assert (engine.run(inputs)[x] == 1000).all()
+    assert len(engine.summary(inputs).layers) < 25
+
+
+def test_shapes_that_alternate_compile_once():
+    g = Graph()
+    engine = Engine.build(g.bytes(g.Conv(g.input("x", ["b", 3, "h", "h"]), np.ones((1, 3, 3, 3), "f"), out="y")), "cpu")
+    compilations = []
+    for _ in range(2):
+        for batch, side in [(1, 256), (3, 288), (1, 320)]:
+            y = engine.run({"x": np.ones((batch, 3, side, side), np.float32)})["y"]
+            assert y.shape == (batch, 1, side - 2, side - 2) and (y == 27).all()
+        compilations.append(smalti._native.library_compilations())
+    assert compilations[0] == compilations[1]
+
+
+def test_a_shape_may_depend_on_an_inputs_values():
+    g = Graph()
+    engine = Engine.build(g.bytes(g.Reshape(g.input("x", [6]), g.input("to", [2], "int64"), out="y")), "interp")
+    for shape in [(2, 3), (3, 2), (2, 3)]:
+        np.testing.assert_array_equal(engine.run({"x": normal(6), "to": shape})["y"], normal(6).reshape(shape))
+
+
+def test_threads_share_an_engine_and_its_oldest_plans_go():
+    engine = Engine.build(dense_layer().SerializeToString(), "interp")
+
+    def run(turn):
+        y = engine.run({"x": np.tile(np.float32([turn, 0]), (1 + turn % 20, 1))})["y"]
+        return y.tolist() == [[turn + 1, 0, 3 * turn + 1]] * (1 + turn % 20)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(run, range(1, 120)))
+
+
+def test_an_index_out_of_range_is_an_error_and_the_engine_lives_on(target):
+    g = Graph()
+    engine = Engine.build(g.bytes(g.Gather(normal(5, 3), g.input("i", [2], "int64"), out="y")), target.name)
+    for index in (5, -6, 2**40):
+        with pytest.raises(ValueError, match="an index is out of range"):
+            engine.run({"i": [0, index]})
+    np.testing.assert_array_equal(engine.run({"i": [4, -5]})["y"], normal(5, 3)[[4, 0]])
+
+
+def test_the_first_version_of_the_file_opens(target):
+    engine = Engine.load(ROOT / "tests/stored/version1.engine", target.name)
+    assert (engine.inputs, engine.precision) == ([("x", "float32", ("batch", 2))], "fp32")
+    assert engine.run(ONE_ROW)["y"].tolist() == [[10, 0, 16]]
+
+
+def with_external_data(folder):
+    onnx.save(dense_layer(), folder / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    return folder / "m.onnx"
+
+
+def test_a_saved_engine_holds_everything_and_loads_on_another_device(tmp_path):
+    Engine.build(with_external_data(tmp_path), "sim:sm_90", "fp16").save(tmp_path / "m.engine")
+    (tmp_path / "m.data").unlink()
+    engine = Engine.load(tmp_path / "m.engine", "interp")
+    assert (engine.precision, engine.run(ONE_ROW)["y"].tolist()) == ("fp16", [[10, 0, 16]])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
+
+
+@pytest.mark.parametrize("location", ["../m.data", "{root}/m.data", "link"])
+def test_external_data_stays_in_the_models_folder(tmp_path, location):
+    model = onnx.load(with_external_data(tmp_path), load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location.format(root=tmp_path)
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/link").symlink_to(tmp_path / "m.data")
+    (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        Engine.build(tmp_path / "inner/m.onnx", "interp")
+
+
+def test_a_damaged_engine_is_refused(tmp_path):
+    whole, path = (ROOT / "tests/stored/version1.engine").read_bytes(), tmp_path / "m.engine"
+    flipped = (whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in range(len(whole)))
+    for damaged in [*(whole[:end] for end in range(len(whole))), *flipped, dense_layer().SerializeToString()]:
+        path.write_bytes(damaged)
+        with pytest.raises(ModelError, match=r"m\.engine: .*(no smalti engine|cut short|checksum|format version)"):
+            Engine.load(path, "interp")
+
+
+def test_a_malformed_model_says_why():
+    def refusal(model):
+        with pytest.raises(ModelError) as raised:
+            Engine.build(model, "interp").run({"x": normal(2)})
+        return str(raised.value)
+
+    def graph():
+        g = Graph()
+        g.input("x", [2])
+        return g
+
+    assert "no ONNX model" in refusal(b"") and "no ONNX model" in refusal(b"\x89PNG\r\n")
+    assert "cut short" in refusal(dense_layer().SerializeToString()[:60])
+    g = graph()
+    assert refusal(g.bytes(g.TopK(g.Relu(g.Det("x"))))).endswith("operators are not supported: Det, TopK")
+    g = graph()
+    assert "cycle" in refusal(g.bytes(g.Relu(g.Add("x", "y"), out="y")))
+    g = graph()
+    assert 'attribute "slope" is not supported' in refusal(g.bytes(g.Relu("x", slope=2)))
+    g = graph()
+    assert "over 2**40 elements" in refusal(g.bytes(g.Expand("x", [2**29, 2**29, 2])))
+    huge = dense_layer()
+    huge.graph.initializer[0].dims[0] = 2**29
+    assert re.search('"w0".* needs 6442450944 bytes, and there are 24', refusal(huge.SerializeToString()))
+
+
+def test_mutated_models_never_panic():
+    rng, outcomes = random.Random(0), set()
+    for g, out, inputs in (residual_block(), encoder_layer()):
+        whole = g.bytes(out)
+        # The weights' values are most of the bytes, and mean nothing to the structure.
+        values = [(whole.find(it.raw_data), len(it.raw_data)) for it in g.weights if it.data_type == 1]
+        places = sorted(set(range(len(whole))).difference(*(range(start, start + size) for start, size in values)))
+        for _ in range(600):
+            mutated = bytearray(whole)
+            mutated[rng.choice(places)] = rng.choice([0, 1, 2, 3, 49, 50, 127, 255, rng.randrange(256)])
+            try:
+                Engine.build(bytes(mutated), "interp").summary(inputs)
+                outcomes.add("planned")
+            except ValueError:
+                outcomes.add("refused")
+    assert outcomes == {"planned", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, 'the input "x" is missing'),
+        ({"X": np.float32([[1, 2]])}, 'no input "X": its inputs are "x"'),
+        ({"x": np.float64([[1, 2]])}, 'the input "x" must be float32, not float64'),
+        ({"x": np.float32([[1, 2, 3]])}, r"must have the shape \[batch=1, 2\], not \[1, 3\]"),
+        ({"x": [["a", "b"]]}, 'the input "x": arrays of str32 are not supported'),
+    ],
+)
+def test_a_wrong_input_is_named(inputs, message):
+    with pytest.raises(ValueError, match=message):
+        Engine.build(dense_layer().SerializeToString(), "interp").run(inputs)
+
+
+def test_the_backend_runs_a_node():
+    (y,) = smalti.onnx_backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [np.int32([1, -2])], "interp")
+    assert y.tolist() == [-1, 2] and smalti.onnx_backend.supports_device("CPU")
+
+
+def test_the_manual_lists_the_operators():
+    listed = re.search(r"(?s)## Operators\n\n(.*?)\.\n", (ROOT / "docs/engine.md").read_text())[1]
+    assert re.findall(r"\w+", listed) == Engine.operators()
+
+
+def test_build_and_infer(python, tmp_path):
+    def smalti(line, status=0):
+        done = python("-m", "smalti", *line.split(), "--device", "interp", status=status)
+        return done.stderr if status else done.stdout
+
+    onnx.save(dense_layer(), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", np.asfortranarray([[1, 2], [0, 0]], ">f4"))
+    np.savez_compressed(tmp_path / "x.npz", **ONE_ROW)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "x.npz").read_bytes()[:-30])
+    assert "1 layer on interp" in smalti("build m.onnx -o m.engine --shape x=4x2")
+    assert "matmul+bias+relu" in smalti("infer m.engine x=x.npy -o y.npz --profile")
+    assert np.load(tmp_path / "y.npz")["y"].tolist() == [[10, 0, 16], [1, 1, 1]]
+    assert "[[10.  0. 16.]]" in smalti("infer m.onnx x.npz")
+    assert smalti("infer m.engine cut.npz", status=1).startswith("error: cut.npz cannot be read")
+    assert "would be overwritten" in smalti("build m.onnx -o ./m.onnx", status=1)
+    assert 'precision "int8" is not supported' in smalti("build m.onnx -o m.engine --precision int8", status=1)
