@@ -8,7 +8,6 @@ Models are downloaded or exported into FOLDER once. That needs huggingface_hub, 
 import argparse
 import pathlib
 import shutil
-import statistics
 import time
 
 import numpy as np
@@ -43,7 +42,7 @@ def export_gpt(path):
     class Logits(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+            self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_kernels=False)
 
         def forward(self, input_ids, attention_mask):
             return self.model(input_ids, attention_mask=attention_mask, use_cache=False).logits
@@ -72,15 +71,15 @@ def sample(port, shape, random):
     return random.integers(2 if "type" in port.name else 30000, size=shape).astype(port.dtype)
 
 
-def median_seconds(work):
+def least_seconds(work):
     # ONNX Runtime's threads spin for a while after their last run.
     time.sleep(0.2)
     times = []
-    for _ in range(11):
+    for _ in range(3):
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    return min(times)
 
 
 def compare(name, path, options):
@@ -96,8 +95,8 @@ def compare(name, path, options):
         error = max(np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs)
         print(f"  {shape}: largest error over largest value {error:.1e}", flush=True)
     contenders = (lambda: engine.run(samples[0]), lambda: peer.run(None, samples[0]))
-    rounds = [[median_seconds(work) for work in contenders] for _ in range(3)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    rounds = [[least_seconds(work) for work in contenders] for _ in range(12)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
     print(f"  {ours * 1e3:.1f} ms on {engine.device}; ONNX Runtime {theirs * 1e3:.1f} ms; ratio {theirs / ours:.2f}")
 
 

@@ -63,6 +63,17 @@ def test_a_convolution_takes_in_its_norm_and_its_activation(target):
     assert kinds == ["copy", "conv+bias+relu", "conv+bias", "reduction", "matmul+bias"]
 
 
+@pytest.mark.parametrize("device", ["interp", "sim:sm_90"])
+@pytest.mark.parametrize(
+    ("image", "taps", "strides", "pads"),
+    [((9, 11), (3, 5), [2, 3], [1, 2, 0, 1]), ((4, 3), (1, 3), [1, 1], [0] * 4), ((13,), (4,), [2], [3, 0])],
+)
+def test_a_convolution_of_few_channels(device, image, taps, strides, pads):
+    g = Graph()
+    y = g.Conv(g.input("x", [2, 3, *image]), normal(5, 3, *taps), strides=strides, pads=pads)
+    assert "conv" in check(g, y, {"x": normal(2, 3, *image)}, device)
+
+
 def test_attention_gelu_and_layer_norm_are_found_in_primitives(target):
     kinds = check(*encoder_layer(), target.name)
     assert sorted(kinds) == sorted(

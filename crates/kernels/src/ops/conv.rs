@@ -211,7 +211,14 @@ impl Queue<'_> {
         } else {
             let columns = side(outputs, 16, if is_narrow { 64 } else { 128 });
             let tiles = |rows| pixels.div_ceil(rows) * outputs.div_ceil(columns);
-            let rows = if is_narrow || tiles(128) * groups < self.processors()? { 64 } else { 128 };
+            let rows = if is_cpu {
+                // A masked row costs a CPU as much as a live one, so a few tiles share the pixels evenly.
+                if pixels < 1024 { pixels.div_ceil(pixels.div_ceil(64)).next_multiple_of(2).max(8) } else { 64 }
+            } else if is_narrow || tiles(128) * groups < self.processors()? {
+                64
+            } else {
+                128
+            };
             (rows, columns, [tiles(rows), groups, 1])
         };
         let mut call = Call::over(grid)?;

@@ -19,6 +19,8 @@ pub const FAMILIES: &[Family] = &[
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
+const FEWEST_CHANNELS: u64 = 8;
+
 fn operand_type(t: &Tracer, value: &Value) -> DType {
     if value.dtype == DType::FP32 { t.precision } else { value.dtype }
 }
@@ -140,9 +142,26 @@ fn conv(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
     }
     let (x, weight) = (t.reshape(x, &flat(&x.shape))?, t.reshape(weight, &flat(&weight.shape))?);
     crate::array::count(&shape)?;
-    let input = t.in_memory(&x, operand_type(t, &x), Layout::Ordered(&CHANNELS_LAST))?;
+    let is_thin = groups == 1 && (1..FEWEST_CHANNELS).contains(&x.shape[1]) && x.elements() > 0;
+    let (input, weight) = if is_thin && weight.shape[3] > 1 && windows[1].dilation == 1 {
+        taps_as_channels(t, &x, &weight, std::mem::take(&mut windows[1]), shape[shape.len() - 1])?
+    } else {
+        (t.in_memory(&x, operand_type(t, &x), Layout::Ordered(&CHANNELS_LAST))?, weight)
+    };
     let out = convolve(t, input, &weight, call.optional(2), [windows[0], windows[1]], groups, &flat(&shape))?;
     Ok(vec![t.reshape(&out, &shape)?])
+}
+
+/// In a channels-last row, the pixels under a filter lie side by side. Seen as the channels of one pixel, they make a
+/// vector where the image's own are too few. The filter is then one tap wide, and `across` is done with.
+fn taps_as_channels(t: &mut Tracer, x: &Value, weight: &Value, across: Window, width: u64) -> Result<(View, Value)> {
+    let padded = t.pad(x, 3, across.padding.map(|side| side as i64), &Value::number(0.0, x.dtype))?;
+    let mut view = t.in_memory(&padded, operand_type(t, x), Layout::Ordered(&CHANNELS_LAST))?;
+    let (channels, merged) = (x.shape[1], x.shape[1] * weight.shape[3]);
+    (view.shape[1], view.at.strides[1]) = (merged, 1);
+    (view.shape[3], view.at.strides[3]) = (width, if width > 1 { (across.stride * channels) as i64 } else { 0 });
+    let turned = t.permute(weight, &[0, 3, 1, 2])?;
+    Ok((view, t.reshape(&turned, &[weight.shape[0], merged, weight.shape[2], 1])?))
 }
 
 fn convolve(
