@@ -161,6 +161,14 @@ def test_a_saved_engine_holds_everything_and_loads_on_another_device(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
 
 
+@pytest.mark.parametrize("name", ["m.onnx", "m.data"])
+def test_an_engine_never_replaces_its_model(tmp_path, name):
+    engine, before = Engine.build(with_external_data(tmp_path), "interp"), (tmp_path / name).read_bytes()
+    with pytest.raises(ValueError, match="is part of the model"):
+        engine.save(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
+
+
 @pytest.mark.parametrize("location", ["../m.data", "{root}/m.data", "link"])
 def test_external_data_stays_in_the_models_folder(tmp_path, location):
     model = onnx.load(with_external_data(tmp_path), load_external_data=False)

@@ -1,7 +1,7 @@
 //! A model on a device, and its plans for the shapes that it has met.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -57,6 +57,8 @@ struct Planned {
 /// Any number of threads may run it at once.
 pub struct Engine {
     contents: Contents,
+    /// The model's files, which `save` must not replace.
+    sources: Vec<PathBuf>,
     graph: Graph,
     precision: Precision,
     target: Target,
@@ -76,7 +78,10 @@ impl Engine {
     pub fn build(path: &Path, target: Target, precision: Precision) -> Result<Self> {
         let model = fs::read(path).map_err(Error::io(path))?;
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Self::from_onnx(model, Some(folder), target, precision).map_err(about(path))
+        let engine = Self::from_onnx(model, Some(folder), target, precision).map_err(about(path))?;
+        let data = onnx::locations(&engine.contents.externals).map(|location| folder.join(location));
+        let sources = data.chain([path.into()]).filter_map(|source| source.canonicalize().ok()).collect();
+        Ok(Self { sources, ..engine })
     }
 
     /// `folder` is where its external data is.
@@ -98,10 +103,14 @@ impl Engine {
         target.chip()?;
         let graph = catch_panics(|| onnx::import(contents.model.clone(), folder, &mut contents.externals))??;
         let precision = contents.precision.parse()?;
-        Ok(Self { contents, graph, precision, target, constants: Constants::default(), plans: Mutex::default() })
+        let (sources, constants, plans) = Default::default();
+        Ok(Self { contents, sources, graph, precision, target, constants, plans })
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
+        if path.canonicalize().is_ok_and(|path| self.sources.contains(&path)) {
+            return Err(Error::Input(format!("{} is part of the model, and would be overwritten", path.display())));
+        }
         file::write(path, &self.contents)
     }
 

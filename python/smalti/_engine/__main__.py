@@ -61,6 +61,8 @@ def infer(arguments: Sequence[str]) -> None:
     engine = (Engine.build if options.engine.lower().endswith(".onnx") else Engine.load)(options.engine, options.device)
     if options.output:
         _refuse_overwriting(options.output, [options.engine, *options.inputs])
+        if not options.output.endswith((".npy", ".npz")):
+            raise ValueError(f"the output {options.output} must be named .npy or .npz")
         if options.output.endswith(".npy") and len(engine.outputs) != 1:
             raise ValueError(f"the model has {len(engine.outputs)} outputs, and an .npy holds one: write an .npz")
     inputs = read_inputs(options.inputs, [port.name for port in engine.inputs])

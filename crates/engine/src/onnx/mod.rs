@@ -10,8 +10,8 @@ use prost::Message;
 use prost::bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-pub use self::tensors::Externals;
 use self::tensors::Reader;
+pub use self::tensors::{Externals, locations};
 use crate::array::{dtype_of, name_of};
 use crate::{Array, DType, Error, Result, trace};
 

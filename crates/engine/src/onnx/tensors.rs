@@ -14,6 +14,11 @@ use crate::{Array, DType, Error, Result};
 /// The parts of other files that a model names, each under `location:offset:length`.
 pub type Externals = BTreeMap<String, Bytes>;
 
+/// The file of each part.
+pub fn locations(externals: &Externals) -> impl Iterator<Item = &str> {
+    externals.keys().filter_map(|key| key.rsplitn(3, ':').last())
+}
+
 pub struct Reader<'a> {
     /// Where to look for what `externals` lacks.
     pub folder: Option<&'a Path>,
