@@ -60,7 +60,7 @@ def encoder_layer():
 
 def test_a_convolution_takes_in_its_norm_and_its_activation(target):
     kinds = check(*residual_block(), target.name)
-    assert kinds == ["copy", "conv+bias+relu", "conv+bias", "reduction", "matmul+bias"]
+    assert kinds == ["elementwise", "conv+bias+relu", "conv+bias", "reduction", "matmul+bias"]
 
 
 @pytest.mark.parametrize("device", ["interp", "sim:sm_90"])

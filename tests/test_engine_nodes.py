@@ -46,7 +46,7 @@ def test_onnx_node_tests():
     """Making the cases takes most of the time, so they are one test. `SMALTI_TEST_TARGETS` names other targets."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = [case for case in load_model_tests(kind="node") if not DISPUTED.search(case.name)]
+        cases = load_model_tests(kind="node")
     for device in os.environ.get("SMALTI_TEST_TARGETS", "interp").split():
         passed, failures = [], {}
         for case in cases:
@@ -56,7 +56,8 @@ def test_onnx_node_tests():
             except (AssertionError, smalti.SmaltiError) as error:
                 if not (isinstance(error, smalti.ModelError) and REFUSALS.search(str(error))):
                     failures[case.name] = str(error)
-        assert not failures
+        assert {name: why for name, why in failures.items() if not DISPUTED.search(name)} == {}
+        assert len(failures) <= 14
         assert len(passed) >= 1295
         assert {node.op_type for case in passed for node in case.model.graph.node} == set(smalti.Engine.operators())
 
