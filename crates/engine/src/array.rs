@@ -2,11 +2,11 @@
 
 use prost::bytes::Bytes;
 use smalti_ir::Scalar;
+use smalti_kernels::LONGEST_AXIS;
 
 use crate::{DType, Error, Result};
 
 const MOST_AXES: usize = 16;
-const LONGEST_AXIS: u64 = (1 << 30) - 1;
 const MOST_ELEMENTS: u64 = 1 << 40;
 
 /// ONNX's number for each type, and NumPy's name.

@@ -67,18 +67,13 @@ pub struct Engine {
     plans: Mutex<Vec<Planned>>,
 }
 
-fn about(path: &Path) -> impl Fn(Error) -> Error {
-    move |error| {
-        if let Error::Model(reason) = error { Error::Model(format!("{}: {reason}", path.display())) } else { error }
-    }
-}
-
 impl Engine {
     /// From an ONNX file. Nothing is compiled until shapes are known.
     pub fn build(path: &Path, target: Target, precision: Precision) -> Result<Self> {
         let model = fs::read(path).map_err(Error::io(path))?;
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let engine = Self::from_onnx(model, Some(folder), target, precision).map_err(about(path))?;
+        let folder = file::folder_of(path);
+        let engine =
+            Self::from_onnx(model, Some(folder), target, precision).map_err(|error| error.about(path.display()))?;
         let data = onnx::locations(&engine.contents.externals).map(|location| folder.join(location));
         let sources = data.chain([path.into()]).filter_map(|source| source.canonicalize().ok()).collect();
         Ok(Self { sources, ..engine })
@@ -96,7 +91,9 @@ impl Engine {
 
     pub fn load(path: &Path, target: Target) -> Result<Self> {
         let bytes = fs::read(path).map_err(Error::io(path))?;
-        file::parse(bytes.into()).and_then(|contents| Self::new(contents, None, target)).map_err(about(path))
+        file::parse(bytes.into())
+            .and_then(|contents| Self::new(contents, None, target))
+            .map_err(|error| error.about(path.display()))
     }
 
     fn new(mut contents: Contents, folder: Option<&Path>, target: Target) -> Result<Self> {

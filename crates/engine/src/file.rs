@@ -38,7 +38,7 @@ pub fn write(path: &Path, contents: &Contents) -> Result<()> {
         if path.metadata().is_ok_and(|old| !old.is_file()) {
             return Err(std::io::Error::other("it exists, and is no regular file"));
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = folder_of(&path);
         let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
         path.metadata().map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))?;
         file.write_all(&header)?;
@@ -47,6 +47,10 @@ pub fn write(path: &Path, contents: &Contents) -> Result<()> {
         file.persist(&path).map(drop).map_err(|failure| failure.error)
     };
     attempt().map_err(Error::io(path))
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 pub fn is_engine(bytes: &[u8]) -> bool {

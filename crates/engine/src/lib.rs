@@ -55,6 +55,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Says which part of the model a complaint about it concerns.
+    fn about(self, part: impl std::fmt::Display) -> Self {
+        if let Self::Model(reason) = self { Self::Model(format!("{part}: {reason}")) } else { self }
+    }
+
     fn io(path: &std::path::Path) -> impl Fn(std::io::Error) -> Self {
         move |reason| Self::Io { path: path.display().to_string(), reason }
     }

@@ -119,10 +119,8 @@ impl Plan {
         let record = |(index, step): (usize, &crate::net::Step)| {
             let (launches, memory) =
                 (RefCell::default(), Memory { net: &self.net, address, fault: start + 4 * index as u64 });
-            launch(step, &memory, &Queue::recording(target, &temporaries, &launches)).map_err(|error| match error {
-                Error::Model(reason) => Error::Model(format!("the node {:?}: {reason}", step.name)),
-                other => other,
-            })?;
+            launch(step, &memory, &Queue::recording(target, &temporaries, &launches))
+                .map_err(|error| error.about(format!("the node {:?}", step.name)))?;
             let goes_on = progress(index + 1, self.steps.len());
             goes_on.then(|| launches.take()).ok_or_else(|| Error::Input("the work was cancelled".into()))
         };

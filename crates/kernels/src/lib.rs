@@ -42,7 +42,7 @@ pub use program::{compilations, compiled_source};
 pub use quantize::Quantize;
 pub use smalti_front::DType;
 pub use smalti_runtime::Stream;
-pub use tensor::Tensor;
+pub use tensor::{LONGEST_AXIS, Tensor};
 
 /// The columns, and for weights the rows, that share a scale.
 const BLOCK: u64 = 128;

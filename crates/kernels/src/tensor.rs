@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::{DType, Error, Result};
 
 /// Leaves room for a few tiles past the end in a 32-bit index.
-pub(crate) const LONGEST_AXIS: u64 = (1 << 30) - 1;
+pub const LONGEST_AXIS: u64 = (1 << 30) - 1;
 
 /// An array that lies in a target's memory. It does not own that memory.
 #[derive(Clone, Debug)]

@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use crate::net::{Affine, Fused, View};
+use smalti_kernels::LONGEST_AXIS;
 
-const LONGEST_AXIS: u64 = (1 << 30) - 1;
+use crate::net::{Affine, Fused, View};
 
 /// One or more axes of the tensor, which every leaf steps through evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

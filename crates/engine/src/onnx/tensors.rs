@@ -27,10 +27,7 @@ pub struct Reader<'a> {
 
 impl Reader<'_> {
     pub fn tensor(&mut self, tensor: &proto::Tensor) -> Result<Array> {
-        self.read(tensor).map_err(|error| match error {
-            Error::Model(reason) => Error::Model(format!("the tensor {:?}: {reason}", tensor.name)),
-            other => other,
-        })
+        self.read(tensor).map_err(|error| error.about(format!("the tensor {:?}", tensor.name)))
     }
 
     fn read(&mut self, tensor: &proto::Tensor) -> Result<Array> {

@@ -1,11 +1,11 @@
 //! Recognises `softmax(q @ k * scale + mask) @ v`, so that the scores never reach memory.
 
+use smalti_kernels::ops::LARGEST_HEAD;
+
 use super::epilogue::factors;
 use super::{Readers, either_way, private};
 use crate::DType;
 use crate::net::{Expr, Formula, Fused, Kind, Net, Reduction, Step, View, Work, row_major};
-
-const LARGEST_HEAD: u64 = 256;
 
 pub fn recognise(net: &mut Net, step: &Step, readers: &Readers) -> Option<Step> {
     let Work::Matmul { a: weights, b: value, .. } = &step.work else { return None };

@@ -19,7 +19,7 @@ use crate::array::name_of;
 use crate::constants::Buffers;
 use crate::net::{Net, Origin, Slot};
 use crate::onnx::{Graph, Node};
-use crate::{Array, DType, Error, Result};
+use crate::{Array, DType, Result};
 
 /// A tensor that several nodes read is stored, rather than computed for each, if it takes more loads than this.
 const MOST_REPEATED_LOADS: usize = 3;
@@ -62,10 +62,9 @@ pub fn trace(graph: &Graph, inputs: &[Array], precision: DType, is_cpu: bool) ->
     }
     for node in &graph.nodes {
         tracer.name = &node.name;
-        tracer.node(node, graph.opset, &mut values, &uses).map_err(|error| match error {
-            Error::Model(reason) => Error::Model(format!("the {} node {:?}: {reason}", node.operator, node.name)),
-            other => other,
-        })?;
+        tracer
+            .node(node, graph.opset, &mut values, &uses)
+            .map_err(|error| error.about(format!("the {} node {:?}", node.operator, node.name)))?;
     }
     for port in &graph.outputs {
         let value = tracer.latest(values[port.value.0].as_ref().expect("every value has been traced"));

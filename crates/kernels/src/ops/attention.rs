@@ -10,7 +10,7 @@ static FORWARD: Program = program!("attention.py", "attention");
 static QUERY_GRADIENTS: Program = program!("attention.py", "query_gradients");
 static KEY_GRADIENTS: Program = program!("attention.py", "key_gradients");
 
-const LARGEST_HEAD: u64 = 256;
+pub const LARGEST_HEAD: u64 = 256;
 
 /// `softmax(query @ key.T * scale + mask) @ value`. A query that sees no key gives zeros.
 #[derive(Clone, Copy, Debug)]

@@ -33,7 +33,7 @@ mod queue;
 mod rows;
 mod softmax;
 
-pub use attention::{Attention, AttentionGradients};
+pub use attention::{Attention, AttentionGradients, LARGEST_HEAD};
 pub use cdist::Distance;
 pub use conv::{Convolution, Window};
 pub use matmul::{Activation, Product};
