@@ -215,6 +215,40 @@ def test_a_model_in_float16_may_scale_operands_whose_product_would_overflow(is_a
     assert check(g, y, x, "interp", "fp16")[0] == ("attention" if is_attention else "elementwise")
 
 
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize(("pads", "counts_padding"), [(0, False), (0, True), (1, False), (1, True)])
+def test_an_average_never_counts_taps_beyond_the_padding(dilation, pads, counts_padding):
+    g, x = Graph(), normal(1, 2, 10)
+    window = {"kernel_shape": [3], "strides": [4], "dilations": [dilation], "pads": [pads] * 2}
+    y = g.AveragePool(g.input("x", [1, 2, 10]), ceil_mode=1, count_include_pad=int(counts_padding), **window)
+    padded = np.pad(x, [(0, 0), (0, 0), (pads, pads)], constant_values=0 if counts_padding else np.nan)
+    wanted = [np.nanmean(padded[..., at : at + 3 * dilation : dilation], -1) for at in (0, 4, 8)]
+    found = Engine.build(g.bytes(y), "interp").run({"x": x})[y]
+    np.testing.assert_allclose(found, np.stack(wanted, -1), 1e-5, 1e-7)
+
+
+def float16_softmax(x, device):
+    g = Graph()
+    y = g.Cast(g.Softmax(g.input("x", x.shape, "float16")), to=onnx.TensorProto.FLOAT)
+    return np.float16(Engine.build(g.bytes(y), device).run({"x": x})[y])
+
+
+def test_a_softmax_in_float16_divides_float16_numbers(target):
+    x = np.float16(np.round(normal(9, 7) * 64) / 64)
+    powers = np.float16(np.exp(np.float64(x - x.max(1, keepdims=True))))
+    totals = np.float16(np.float64(powers).sum(1, keepdims=True))
+    np.testing.assert_array_equal(float16_softmax(x, target.name), powers / totals)
+
+
+@pytest.mark.parametrize("others", [0, -17.5])
+def test_a_softmax_in_float16_keeps_the_range_of_float32(others):
+    """Either the total would overflow, or all of its terms but one would vanish."""
+    x = np.full(2**17, others, np.float16)
+    x[0] = 0
+    powers = np.exp(np.float64(x))
+    np.testing.assert_allclose(float16_softmax(x, "interp"), np.float16(powers / powers.sum()), rtol=1e-3)
+
+
 def test_a_layer_is_named_after_its_own_last_node():
     g = Graph()
     normed = g.LayerNormalization(g.input("x", [2, 8]), normal(8))

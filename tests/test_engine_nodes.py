@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import smalti
 import smalti.onnx_backend
@@ -19,14 +20,23 @@ REFUSALS = re.compile(
     "these operators are not supported|element type \\d+ is not|is no tensor|training is not"
     "|MaxPool node .* its output 1|Resize node .*(cubic|crop|antialias|aspect|symmetric)"
 )
-# Cases whose expectation `docs/engine.md` explains.
-DISPUTED = re.compile(
-    "attention_4d_causal_fp16_expanded|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-)
 
 
 def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def mend_the_dilated_pool(cases):
+    """ONNX 1.24.0 counts the taps that `ceil_mode` puts beyond the padding, which 1.23.2 and ONNX Runtime do not.
+
+    The one case that shows it has no padding. So its result is that of the same pool without `count_include_pad`.
+    """
+    name = "test_averagepool_3d_dilations_large_count_include_pad_is_{}_ceil_mode_is_True"
+    wrong, twin = (next(case for case in cases if case.name == name.format(flag)) for flag in (1, 0))
+    [([x], [published])] = wrong.data_sets
+    [right] = ReferenceEvaluator(twin.model).run(None, {"x": as_array(x)})
+    assert not np.allclose(as_array(published), right, wrong.rtol, wrong.atol), "ONNX has mended it: delete this"
+    wrong.data_sets = [([x], [right])]
 
 
 def check_case(case, device):
@@ -46,6 +56,7 @@ def test_onnx_node_tests():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
+    mend_the_dilated_pool(cases)
     for device in os.environ.get("SMALTI_TEST_TARGETS", "interp").split():
         passed, failures = [], {}
         for case in cases:
@@ -55,9 +66,8 @@ def test_onnx_node_tests():
             except (AssertionError, smalti.SmaltiError) as error:
                 if not (isinstance(error, smalti.ModelError) and REFUSALS.search(str(error))):
                     failures[case.name] = str(error)
-        assert {name: why for name, why in failures.items() if not DISPUTED.search(name)} == {}
-        assert len(failures) <= 2
-        assert len(passed) >= 1307
+        assert failures == {}
+        assert len(passed) >= 1309
         assert {node.op_type for case in passed for node in case.model.graph.node} == set(smalti.Engine.operators())
 
 

@@ -30,6 +30,12 @@ def square_root(x):
 
 
 @smalti.jit
+def float16_digits(x):
+    is_normal = (tl.abs(x) >= 2**-14) & (tl.abs(x) <= 65504)
+    return tl.where(is_normal, x.to(tl.float16).to(tl.float32), x)
+
+
+@smalti.jit
 def whole_power(base, exponent):
     """By squaring, so it is exact. A negative power is cut toward zero."""
     base, exponent = tl.broadcast(base, exponent.to(tl.int64))

@@ -38,6 +38,8 @@ impl Formula {
     pub const WHERE: Self = Self("tl.where({0}, {1}, {2})");
     /// Every result is converted to its node's type.
     pub const CAST: Self = Self("{0}");
+    /// A number with the digits of float16. Outside the normal range of that type it stays as it is.
+    pub const FP16_DIGITS: Self = Self("float16_digits({0})");
     pub const IS_NAN: Self = Self("{0} != {0}");
     pub const EXP: Self = Self("tl.exp({0})");
     pub const LOG: Self = Self("tl.log({0})");
@@ -178,12 +180,20 @@ impl Expr {
         }
     }
 
+    fn unrounded(&self) -> &Self {
+        self.as_apply(Formula::FP16_DIGITS).map_or(self, |[exact]| exact)
+    }
+
     /// `x`, `x - max(x)` and the exponential of that, if this is the sum of those exponentials.
     pub fn as_softmax_total(&self) -> Option<[&Self; 3]> {
-        let Kind::Reduce(Reduction::Sum, powers) = &self.kind else { return None };
-        let [shifted] = powers.as_apply(Formula::EXP)?;
+        let Kind::Reduce(Reduction::Sum, powers) = &self.unrounded().kind else { return None };
+        let [shifted] = powers.unrounded().as_apply(Formula::EXP)?;
         let [x, peak] = shifted.as_apply(Formula::SUB)?;
-        matches!(&peak.kind, Kind::Reduce(Reduction::Max, of) if of.id() == x.id()).then_some([x, shifted, powers])
+        matches!(&peak.kind, Kind::Reduce(Reduction::Max, of) if of.id() == x.id()).then_some([
+            x.unrounded(),
+            shifted,
+            powers,
+        ])
     }
 
     /// Each node once, after its operands.

@@ -142,17 +142,26 @@ fn softmax(t: &mut Tracer, call: &Call) -> Result<Vec<Value>> {
         13.. => only(axis_of(call.int("axis", -1)?, x.rank())?, x.rank()),
         _ => from(axis_of(call.int("axis", 1)?, x.rank())?, x.rank()),
     };
+    let is_logarithm = call.operator() == "LogSoftmax";
+    let x = &if is_logarithm { x.clone() } else { as_declared(t, x.clone())? };
     let peak = t.reduce(Max, x, axes)?;
     let shifted = t.math(Formula::SUB, &[x, &peak])?;
     let powers = t.math(Formula::EXP, &[&shifted])?;
-    if call.operator() == "Softmax" {
-        let total = t.reduce(Sum, &powers, axes)?;
+    if !is_logarithm {
+        let powers = as_declared(t, powers)?;
+        let total = t.reduce(Sum, &powers, axes).and_then(|total| as_declared(t, total))?;
         return Ok(vec![t.math(Formula::DIV, &[&powers, &total])?]);
     }
     let [lesser, peaks] =
         PARTS_OF_TOTAL.map(|part| t.math(part, &[&shifted, &powers]).and_then(|terms| t.reduce(Sum, &terms, axes)));
     let logarithm = t.math(LOG_OF_PARTS, &[&lesser?, &peaks?])?;
     Ok(vec![t.math(Formula::SUB, &[&shifted, &logarithm])?])
+}
+
+/// In ONNX's definition of Softmax, the input, the exponentials and their total are tensors of the model's type, and in
+/// float16 their rounding shows. They keep the range of float32, which a masked score or a long row's total needs.
+fn as_declared(t: &mut Tracer, part: Value) -> Result<Value> {
+    if part.dtype == DType::FP16 { t.math(Formula::FP16_DIGITS, &[&part]) } else { Ok(part) }
 }
 
 /// A log-softmax in primitives gets the accuracy of the operator.
