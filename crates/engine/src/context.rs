@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use smalti_kernels::ops::{Recorded, Workspace};
-use smalti_runtime::{Buffer, Event, Graph, OwnStream, Pinned, Stream, Target, observer};
+use smalti_kernels::ops::{Recorded, Sequence, Workspace};
+use smalti_runtime::{Buffer, Event, OwnStream, Pinned, Stream, Target};
 
 use crate::{Place, Result};
 
@@ -16,34 +16,6 @@ pub struct Transfer {
     pub inside: u64,
     pub outside: Place,
     pub bytes: usize,
-}
-
-/// Launches, which go as one graph where the target has those.
-pub struct Sequence {
-    launches: Vec<Recorded>,
-    graph: Option<Graph>,
-}
-
-impl Sequence {
-    pub fn new(target: Target, launches: Vec<Recorded>) -> Result<Self> {
-        let is_wanted = launches.len() > 1 && std::env::var_os("SMALTI_GRAPHS").is_none_or(|value| value != "0");
-        let pairs = launches.iter().map(|it| (&*it.variant, &it.call as _));
-        // SAFETY: each variant was compiled for the call beside it.
-        let graph = if is_wanted { unsafe { Graph::of(target, pairs)? } } else { None };
-        Ok(Self { launches, graph })
-    }
-
-    /// # Safety
-    /// The stream is the target's, and the memory that the launches were planned on is theirs until they have run.
-    pub unsafe fn launch(&mut self, stream: Stream, is_captured: bool) -> smalti_runtime::Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &mut self.graph {
-                Some(graph) if !is_captured && observer().is_none() => graph.launch(stream),
-                _ => self.launches.iter().try_for_each(|it| it.variant.run(&it.call, stream)),
-            }
-        }
-    }
 }
 
 /// How a run goes about it.

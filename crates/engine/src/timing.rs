@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use smalti_kernels::ops::{Planned, Workspace};
+use smalti_kernels::ops::{Planned, Sequence, Workspace};
 use smalti_runtime::{OwnStream, Stopwatch, Target};
 
 use crate::Result;
-use crate::context::Sequence;
 
 /// A GPU runs at least this many layers between two readings of its clock, which take as long as a small one.
 const LEAST_LAYERS: usize = 8;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smalti_runtime::{Architecture, Options, Stream, Target, Variant};
 
 use crate::config::{Config, Height, Problem, Scaling};
+use crate::ops::Queue;
 use crate::{BLOCK, Call, DType, Error, Program, Result, Tensor, program};
 
 static PROGRAM: Program = program!("gemm.py", "gemm");
@@ -91,6 +92,15 @@ impl<'a> Gemm<'a> {
         let (call, options) = self.call(target)?;
         // SAFETY: the shapes agree, and the program bounds the counts and the groups that it loads.
         unsafe { PROGRAM.launch(&call, target, options, stream) }
+    }
+
+    /// As [`Gemm::launch`], into a queue that may be recording. It is always a dependent launch.
+    #[doc(hidden)]
+    pub fn enqueue(&self, queue: &Queue) -> Result<()> {
+        self.check()?;
+        let (call, options) = self.call(queue.target())?;
+        // SAFETY: the shapes agree, and the program bounds the counts and the groups that it loads.
+        unsafe { queue.launch(&PROGRAM, call, options) }
     }
 
     /// The code that a launch would run.

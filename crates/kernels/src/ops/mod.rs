@@ -43,7 +43,7 @@ pub use conv::{Convolution, Window};
 pub use matmul::{Activation, Product};
 pub use norm::{Norm, NormGradients};
 #[doc(hidden)]
-pub use planned::{Planned, Recorded};
+pub use planned::{Planned, Recorded, Sequence};
 #[doc(hidden)]
 pub use queue::Machine;
 pub use queue::{Allocator, Queue, Workspace};

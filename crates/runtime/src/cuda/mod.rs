@@ -291,6 +291,16 @@ impl Gpu {
         }
     }
 
+    /// The bytes that no process has taken. On AMD's GPUs it is all of them.
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut all) = (self.memory_bytes, 0);
+        if !self.is_amd() {
+            // SAFETY: the call writes two sizes.
+            self.outside_capture(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut all)) })?;
+        }
+        Ok(free)
+    }
+
     /// The address is a multiple of 256.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<u64> {
         if let Some(hip) = &self.hip {

@@ -1,0 +1,107 @@
+"""out = x @ w.T for weights in any format, and the conversion of a checkpoint's weights to those formats.
+
+Weights have the axes [expert, row, column], and their type tells their format:
+- Floats of 16 or 32 bits stand for themselves.
+- E4M3 has a float32 scale for each block of 128 by 128.
+- A byte has 4 bits each of two columns that are 64 apart, so 64 bytes hold 128 columns. Each 64 columns of a row have
+  an int32, with a bfloat16 step in its lower half and in its upper the bfloat16 that 0 stands for.
+"""
+
+from common import at, block, part, product, put_block
+
+import smalti
+import smalti.language as tl
+
+
+@smalti.jit
+def four_bits(codes, grid):
+    step, base = (grid << 16).to(tl.float32, bitcast=True), (grid & -65536).to(tl.float32, bitcast=True)
+    # A GPU's conversions have an eighth of the speed of its sums.
+    return ((codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0) * step + base
+
+
+@smalti.jit
+def linear(x, x_scales, w, scales, out, owners, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+           PRECISION: tl.constexpr):
+    """`owners` gives the expert of each row, or -1. A tile's rows all go by its first. BN divides 128."""
+    top, left = tl.program_id(0) * BM, tl.program_id(1) * BN
+    m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
+    expert = 0 if owners is None else tl.load(owners + top)
+    w, scales = part(w, tl.maximum(expert, 0)), part(scales, tl.maximum(expert, 0))
+    FORMAT: tl.constexpr = w[0].dtype.element_ty
+    total = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K if owners is None else tl.where(expert < 0, 0, K), BK):
+        if FORMAT == tl.uint8:
+            k = tl.arange(0, 64)
+            codes = tl.load(at(w, n[None, :], start // 2 + k[:, None]), mask=n[None, :] < N, other=0).to(tl.int32)
+            for half in tl.static_range(2):
+                a = block(x, m, start + 64 * half + k, M, K)
+                grid = tl.load(at(scales, n, start // 64 + half), mask=n < N, other=0)
+                b = four_bits(codes >> 4 if half else codes & 15, grid[None, :])
+                total = product(a, b.to(a.dtype), total, PRECISION)
+        else:
+            k = start + tl.arange(0, BK)
+            a = block(x, m, k, M, K)
+            b = tl.load(at(w, n[None, :], k[:, None]), mask=(n[None, :] < N) & (k[:, None] < K), other=0.0)
+            if x_scales is not None:
+                a = a.to(tl.float32) * block(x_scales, m, k // 128, M, tl.cdiv(K, 128))
+            if scales is None:
+                total = product(a, b.to(a.dtype), total, PRECISION)
+            elif a.dtype == tl.float32:
+                # Scaling the thin side lets one step cover many blocks.
+                scale = tl.load(at(scales, left // 128, k // 128), mask=k < K, other=0.0)
+                total = product(a * scale[None, :], b.to(tl.float32), total, PRECISION)
+            else:
+                total += product(a, b.to(a.dtype)) * tl.load(at(scales, left // 128, start // 128))
+    put_block(out, m, n, M if owners is None else tl.where(expert < 0, 0, M), N, total)
+
+
+@smalti.jit
+def nearest(x, step, base):
+    return tl.clamp(tl.floor((x - base) / tl.maximum(step, 1e-30) + 0.5), 0.0, 15.0)
+
+
+@smalti.jit
+def fitted(x):
+    """Codes of 4 bits for each row, and its grid. Least squares then fit the grid to the codes, in a few rounds."""
+    base = tl.min(x, 1, keep_dims=True)
+    step, mean = (tl.max(x, 1, keep_dims=True) - base) / 15, tl.sum(x, 1, keep_dims=True) / 64
+    for _ in range(3):
+        codes = nearest(x, step, base)
+        middle = tl.sum(codes, 1, keep_dims=True) / 64
+        codes -= middle
+        step = tl.sum(codes * x, 1, keep_dims=True) / tl.maximum(tl.sum(codes * codes, 1, keep_dims=True), 1e-30)
+        base = mean - step * middle
+    step, base = step.to(tl.bfloat16).to(tl.float32), base.to(tl.bfloat16).to(tl.float32)
+    grid = (step.to(tl.int32, bitcast=True) >> 16) & 65535 | base.to(tl.int32, bitcast=True)
+    return nearest(x, step, base).to(tl.int32), grid
+
+
+@smalti.jit
+def stored(source, scales, n, k, N, K):
+    x = block(source, n, k, N, K).to(tl.float32)
+    return x if scales is None else x * tl.load(at(scales, tl.program_id(1), tl.program_id(0)))
+
+
+@smalti.jit
+def convert(source, source_scales, w, scales, N, K, ROWS):
+    """Takes a block of 128 by 128 of one expert. `w` has ROWS rows, and those past the source's N become zeros."""
+    down, across = tl.program_id(1), tl.program_id(0)
+    n, k = down * 128 + tl.arange(0, 128), across * 128 + tl.arange(0, 128)
+    if w[0].dtype.element_ty == tl.uint8:
+        packed, k = tl.zeros((128, 64), tl.int32), tl.arange(0, 64)
+        for half in range(2):
+            codes, grid = fitted(stored(source, source_scales, n, across * 128 + half * 64 + k, N, K))
+            tl.store(at(scales, n[:, None], across * 2 + half), grid, mask=n[:, None] < ROWS)
+            packed |= codes << 4 * half
+        tl.store(at(w, n[:, None], across * 64 + k[None, :]), packed, mask=n[:, None] < ROWS)
+    elif scales is None:
+        put_block(w, n, k, ROWS, K, stored(source, source_scales, n, k, N, K))
+    elif source_scales is not None:
+        put_block(w, n, k, ROWS, K, block(source, n, k, N, K))
+        tl.store(at(scales, down, across), tl.load(at(source_scales, down, across)))
+    else:
+        x = stored(source, None, n, k, N, K)
+        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(x)), 1e-20), 448.0)
+        put_block(w, n, k, ROWS, K, x * tl.div_rn(1.0, scale))
+        tl.store(at(scales, down, across), scale)
