@@ -1,11 +1,15 @@
 """The `smalti` command."""
 
+import signal
 import sys
 
 from . import _native
 
 
 def main() -> int:
+    # Python's handler only sets a flag, which nothing would look at until the command is over.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.main(sys.argv[1:], sys.executable)
 
 

@@ -29,7 +29,7 @@ pub enum ErrorKind {
     Compilation,
     /// A `tl.static_assert` failed.
     StaticAssertion,
-    /// The kernel's tiles do not fit the device.
+    /// The kernel's tiles, or a language model, do not fit the device.
     OutOfResources,
     /// No driver, no such GPU, no memory, or a failure that the driver reports.
     Device,
@@ -37,9 +37,9 @@ pub enum ErrorKind {
     Toolchain,
     /// The kernel failed an assertion, or the interpreter or the simulator caught it.
     Fault,
-    /// An ONNX model or a saved engine is malformed, or uses something unsupported.
+    /// An ONNX model, a saved engine or a language model is malformed, or uses something unsupported.
     Model,
-    /// A model or an engine cannot be read or written.
+    /// A model or an engine cannot be read, written or downloaded.
     File,
     /// A bug in smalti.
     Internal,

@@ -8,6 +8,7 @@
 //! | Choose a kernel's tiles by timing | [`Autotuner`] |
 //! | Run matmuls, attention, FP8 GEMMs and the rest of the library | [`ops`], which needs no `unsafe` |
 //! | Run an ONNX model | [`Engine`] |
+//! | Continue text or chat with a language model | `LanguageModel`, under the default feature `serve` |
 //!
 //! ```
 //! use smalti::{Device, Kernel, args};
@@ -43,6 +44,8 @@ mod element;
 mod engine;
 mod error;
 mod kernel;
+#[cfg(feature = "serve")]
+mod language;
 pub mod ops;
 mod tensor;
 
@@ -57,4 +60,6 @@ pub use engine::{Array, Engine, Indices, Precision};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use kernel::{Compiled, Kernel};
+#[cfg(feature = "serve")]
+pub use language::{Completion, Generation, LanguageModel, LanguageOptions, Message};
 pub use tensor::{Tensor, TensorMut};

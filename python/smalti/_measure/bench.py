@@ -1,6 +1,7 @@
 """Times an operator beside PyTorch's and beside its naive formula, over a sweep of sizes.
 
-`smalti bench gemm --help` describes the benchmark of the FP8 GEMMs.
+`smalti bench gemm --help` describes the benchmark of the FP8 GEMMs, and `smalti bench serve --help` that of a
+language model's server.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 
 mod compile;
 mod export;
+#[cfg(feature = "serve")]
+mod language;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -46,7 +48,7 @@ enum Action {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Time an operator, or the FP8 GEMMs, beside their peers
+    /// Time an operator or the FP8 GEMMs beside their peers, or with `bench serve` a language model's server
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -64,6 +66,16 @@ enum Action {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Answer one prompt with a language model
+    #[cfg(feature = "serve")]
+    Generate(language::generate::Request),
+    /// Serve a language model over OpenAI's API
+    #[cfg(feature = "serve")]
+    Serve(language::serve::Request),
+    /// The rest of `bench` is in Python, so its arguments are parsed apart.
+    #[cfg(feature = "serve")]
+    #[command(skip)]
+    BenchServe(language::bench::Request),
     /// List what kernels can run on
     Devices,
     /// Show or clear the disk cache of machine code
@@ -81,7 +93,7 @@ enum CacheAction {
 
 /// Takes the arguments after the program's name, and the interpreter for `run`. Returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8 {
-    let action = match Action::try_parse_from(std::iter::once("smalti".into()).chain(arguments)) {
+    let action = match parse(Vec::from_iter(arguments)) {
         Ok(action) => action,
         Err(usage) => {
             let _ = usage.print();
@@ -99,6 +111,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
         Action::Build { arguments } => run(python, &["smalti._engine", "build"], &arguments),
         Action::Infer { arguments } => run(python, &["smalti._engine", "infer"], &arguments),
         Action::Compile(request) => compile::compile(&request),
+        #[cfg(feature = "serve")]
+        Action::Generate(request) => language::generate::generate(&request),
+        #[cfg(feature = "serve")]
+        Action::Serve(request) => language::serve::serve(&request),
+        #[cfg(feature = "serve")]
+        Action::BenchServe(request) => language::bench::bench(&request),
         Action::Devices => devices(),
         Action::Cache { action } => cache(action),
     });
@@ -110,6 +128,15 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
     let message = error.to_string();
     let _ = writeln!(io::stderr(), "error: {}", message.strip_prefix("error: ").unwrap_or(&message));
     1
+}
+
+fn parse(arguments: Vec<OsString>) -> Result<Action, clap::Error> {
+    let named = |name: &str, arguments: &[OsString]| [&[name.into()], arguments].concat();
+    #[cfg(feature = "serve")]
+    if let Some(arguments) = arguments.strip_prefix(&["bench".into(), "serve".into()]) {
+        return Parser::try_parse_from(named("smalti bench serve", arguments)).map(Action::BenchServe);
+    }
+    Action::try_parse_from(named("smalti", &arguments))
 }
 
 fn run(python: &OsStr, module: &[&str], arguments: &[OsString]) -> Outcome {
