@@ -22,17 +22,21 @@ def download_minilm(path):
     shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
-def export_timm(name, dynamo):
-    def export(path):
-        import timm
-        import torch
+def export_resnet(path):
+    import timm
+    import torch
 
-        model = timm.create_model(name, pretrained="." in name).eval()
-        sizes = {0: "batch", 2: "height", 3: "width"} if name.startswith("resnet") else {0: "batch"}
-        dynamic = {"dynamic_shapes": [sizes]} if dynamo else {"dynamic_axes": {"image": sizes}}
-        torch.onnx.export(model, (torch.randn(2, 3, 224, 224),), path, input_names=["image"], dynamo=dynamo, **dynamic)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    sample, sizes = (torch.randn(2, 3, 224, 224),), {0: "batch", 2: "height", 3: "width"}
+    torch.onnx.export(model, sample, path, input_names=["image"], dynamo=False, dynamic_axes={"image": sizes})
 
-    return export
+
+def export_vit(path):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224").eval()
+    torch.onnx.export(model, (torch.randn(2, 3, 224, 224),), path, dynamo=True, dynamic_shapes=[{0: "batch"}])
 
 
 def export_gpt(path):
@@ -53,11 +57,11 @@ def export_gpt(path):
 
 IMAGES = [(1, 3, 224, 224), (3, 3, 224, 224)]
 TEXTS = [(1, 128), (3, 17), (2, 1)]
-# How to get each model, and its shapes. A timm name with no tag gets random weights.
+# How to get each model, and its shapes.
 MODELS = {
-    "resnet18": (export_timm("resnet18.a1_in1k", dynamo=False), [*IMAGES, (2, 3, 97, 160)]),
+    "resnet18": (export_resnet, [*IMAGES, (2, 3, 97, 160)]),
     "minilm": (download_minilm, TEXTS),
-    "vit": (export_timm("vit_tiny_patch16_224", dynamo=True), IMAGES),
+    "vit": (export_vit, [*IMAGES, (8, 3, 224, 224)]),
     "distilgpt2": (export_gpt, TEXTS),
 }
 
