@@ -4,6 +4,8 @@ mod autotune;
 mod c_on_cpu;
 mod cuda;
 mod engine;
+#[cfg(feature = "serve")]
+mod language;
 mod launch;
 mod ops;
 mod workshop;
