@@ -84,6 +84,7 @@ def test_mistakes_are_named(model, server, tmp_path):
     assert "neither a folder nor a name" in refusal("generate", tmp_path / "nothing", "--prompt", "a")
     assert f"port {server.port}" in refusal("serve", model, "--port", server.port)
     assert "API key" in refusal("serve", model, "--port", 0, SMALTI_API_KEY="")
+    assert "--max-tokens" in refusal("generate", model, "--prompt", "a", "--max-tokens", 4_000_000_000, *FLAGS)
 
     broken = write_llama(tmp_path / "broken")
     served.write_tokenizer(broken, template=None)

@@ -13,7 +13,7 @@ import sys
 import openai
 import pytest
 
-from served import BOS, EOS, Server, wait_until, write_llama
+from served import BOS, CONFIG, EOS, Server, llama_weights, wait_until, write_llama, write_safetensors
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who’s there? 😀"}]  # noqa: RUF001
 ENDLESS = {"ignore_eos": True}
@@ -310,6 +310,7 @@ def test_a_body_over_the_limit(server):
     fault(server.ask(COMPLETIONS, iter([body])), 413)
     # It is refused before it is sent.
     fault(server.ask(COMPLETIONS, b"", headers={"Authorization": "Bearer secret", "Content-Length": 1 << 40}), 413)
+    assert server.ask("/health", headers={"Padding": "a" * 200_000}).status == 431
 
 
 def test_prompts_that_are_too_long(server):
@@ -426,6 +427,18 @@ def test_a_full_queue_and_clients_that_leave(model):
         with pytest.raises(http.client.IncompleteRead):
             response.read()
         assert server.process.wait(60) == 0 and "1 of the requests unanswered" in server.log()
+
+
+def test_a_model_that_fails_gives_an_error(tmp_path):
+    weights = llama_weights(CONFIG)
+    weights["model.embed_tokens.weight"][7] = math.nan
+    write_safetensors(write_llama(tmp_path, max_position_embeddings=1 << 16) / "model.safetensors", weights)
+    with start(tmp_path, "--max-length", 512) as server, server.client() as client:
+        message = fault(server.ask(COMPLETIONS, {"prompt": [7]}), 500)["message"]
+        with pytest.raises(openai.APIError) as failure:
+            list(complete(client, [7], stream=True))
+        assert failure.value.message == message and message in server.log()
+        assert len(tokens_of(server, [8], logit_bias={8: 100})) == 16
 
 
 def test_two_replicas_and_sigterm(model, server):

@@ -1,6 +1,7 @@
 //! Errors, in OpenAI's form.
 
 use std::fmt::Display;
+use std::io::{self, Write};
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -36,7 +37,9 @@ impl Fault {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
     }
 
+    /// The operator hears of it too.
     pub fn internal(message: impl Display) -> Self {
+        let _ = writeln!(io::stderr(), "a request failed: {message}");
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
     }
 

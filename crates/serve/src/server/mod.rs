@@ -53,7 +53,8 @@ struct Service {
     settings: Settings,
     started: u64,
     metrics: Metrics,
-    /// Large bodies take turns, so that they cannot take every core, or all the memory, from the others.
+    /// Turns at reading a body into a job, which bound the threads and the memory. Small ones never wait for large ones.
+    small_bodies: Arc<Semaphore>,
     large_bodies: Arc<Semaphore>,
     /// Turns true once. Each connection from before then holds a receiver until it is done.
     draining: watch::Sender<bool>,
@@ -77,6 +78,7 @@ impl Server {
             settings,
             started: unix_time(),
             metrics: Metrics::default(),
+            small_bodies: Arc::new(Semaphore::new(4 * threads)),
             large_bodies: Arc::new(Semaphore::new(threads)),
             draining: watch::Sender::new(false),
         });

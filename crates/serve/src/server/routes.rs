@@ -22,7 +22,7 @@ use super::reply::{Reply, json_response};
 use super::request::{self, Route};
 use super::run::Run;
 
-/// A body up to this size is read into a job within milliseconds, and waits for no other.
+/// A body up to this size is read into a job within milliseconds.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 
 type Shared = State<Arc<Service>>;
@@ -70,8 +70,8 @@ async fn answer(service: Arc<Service>, route: Route, body: Body) -> Outcome {
     refuse_if_draining(&service)?;
     let body = receive(&service, body).await?;
     let arrival = Instant::now();
-    let is_large = body.len() > SMALL_BODY_BYTES;
-    let turn = if is_large { service.large_bodies.clone().acquire_owned().await.ok() } else { None };
+    let turns = if body.len() > SMALL_BODY_BYTES { &service.large_bodies } else { &service.small_bodies };
+    let turn = turns.clone().acquire_owned().await.map_err(Fault::internal)?;
     // If the client has gone by the time that this is done, the run is dropped unseen, which cancels it.
     let started = tokio::task::spawn_blocking(move || {
         let _turn = turn;

@@ -61,7 +61,8 @@ pub(in crate::cli) fn generate(request: &Request) -> Outcome {
     }
     let length = prompt_tokens + given.unwrap_or(DEFAULT_MAX_TOKENS);
     (options.max_batch, options.cache_tokens) = (1, Some((length as u64).next_multiple_of(PAGE_TOKENS)));
-    let model = load(&folder, &options)?;
+    let in_our_terms = |message: String| message.replace("--cache-tokens", "the prompt's length plus --max-tokens");
+    let model = load(&folder, &options).map_err(|error| in_our_terms(error.to_string()))?;
     let max_tokens = given.unwrap_or(DEFAULT_MAX_TOKENS.min(model.max_length().saturating_sub(prompt_tokens)).max(1));
 
     let mut sampling = Sampling::default();
