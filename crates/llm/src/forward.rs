@@ -5,7 +5,7 @@ use smalti_kernels::Tensor;
 use crate::Result;
 use crate::config::Config;
 use crate::inputs::{Shape, Tensors};
-use crate::kernels::{Biased, Groups, Kernels, Paged, Scaled};
+use crate::kernels::{Biased, Ending, Groups, Kernels, Paged, Scaled};
 use crate::scratch::{Mlp, Routing, Scratch};
 use crate::weights::{Layer, Projection, Weights};
 
@@ -63,8 +63,21 @@ impl Step<'_> {
         self.kernels.norm(&self.scratch.residual, delta.as_ref(), picks, weight, epsilon, out)
     }
 
+    /// Projects a norm of the residual stream in one kernel if it can, and says whether it did.
+    fn fused(&self, weight: &Tensor, projection: &Projection, ending: Ending, out: &Tensor) -> Result<bool> {
+        let can = self.delta.is_none() && self.kernels.is_single(self.shape.rows, projection);
+        if can {
+            let norm = Some((weight, self.network.config.epsilon));
+            self.kernels.project_single(&self.scratch.residual, norm, projection, ending, out)?;
+        }
+        Ok(can)
+    }
+
     /// Adds a projection to the residual stream.
     fn add(&mut self, x: &Scaled, projection: &Projection) -> Result<()> {
+        if x.scales.is_none() && self.kernels.is_single(self.shape.rows, projection) {
+            return self.kernels.project_single(&x.values, None, projection, Ending::Added, &self.scratch.residual);
+        }
         let delta = self.rows(&self.scratch.delta);
         [self.delta] = parts(projection, &delta).map(Some);
         self.kernels.project(x, projection, None, &delta)
@@ -73,8 +86,10 @@ impl Step<'_> {
     fn attention(&mut self, layer: &Layer, cache: &Tensor) -> Result<()> {
         let (kernels, scratch, Network { config, inputs, .. }) = (self.kernels, self.scratch, self.network);
         let (x, qkv) = (scratch.operand.top(self.shape.rows), self.rows(&scratch.qkv));
-        self.norm(&layer.attention_norm, None, &x)?;
-        kernels.project(&x, &layer.qkv, None, &qkv)?;
+        if !self.fused(&layer.attention_norm, &layer.qkv, Ending::Plain, &qkv)? {
+            self.norm(&layer.attention_norm, None, &x)?;
+            kernels.project(&x, &layer.qkv, None, &qkv)?;
+        }
 
         let attended = self.rows(&scratch.attended);
         let paged = Paged {
@@ -87,7 +102,8 @@ impl Step<'_> {
         };
         kernels.rope(&paged, &parts(&layer.qkv, &qkv), &layer.head_norms, &scratch.angles)?;
         kernels.attend(&paged, self.shape, &scratch.parts, &attended.unmerged(1, config.heads))?;
-        let Some(rounded) = scratch.rounded_attended.as_ref().map(|all| all.top(self.shape.rows)) else {
+        let rounded = scratch.rounded_attended.as_ref().filter(|_| !kernels.is_single(self.shape.rows, &layer.output));
+        let Some(rounded) = rounded.map(|all| all.top(self.shape.rows)) else {
             return self.add(&attended.into(), &layer.output);
         };
         kernels.gather(&attended, None, &rounded)?;
@@ -104,7 +120,10 @@ impl Step<'_> {
     }
 
     fn mlp(&mut self, layer: &Layer, mlp: &Mlp) -> Result<()> {
-        let x = self.scratch.operand.top(self.shape.rows);
+        let (x, gated) = (self.scratch.operand.top(self.shape.rows), self.rows(&mlp.gate_up).narrowed(1, 0, layer.down.inputs));
+        if self.kernels.is_single(self.shape.rows, &layer.down) && self.fused(&layer.mlp_norm, &layer.gate_up, Ending::Gated, &gated)? {
+            return self.add(&gated.into(), &layer.down);
+        }
         self.norm(&layer.mlp_norm, None, &x)?;
         self.add(&self.gated(&x, layer, None, mlp)?, &layer.down)
     }
@@ -128,11 +147,12 @@ impl Step<'_> {
 
     fn head(&mut self) -> Result<()> {
         let (Network { weights, inputs, .. }, picks) = (self.network, self.shape.picks);
-        if picks == 0 {
+        let logits = self.scratch.logits.narrowed(0, 0, picks);
+        if picks == 0 || self.fused(&weights.norm, &weights.head, Ending::Plain, &logits)? {
             return Ok(());
         }
         let x = Scaled::from(self.scratch.normed.narrowed(0, 0, picks));
         self.norm(&weights.norm, Some(&inputs.picks), &x)?;
-        self.kernels.project(&x, &weights.head, None, &self.scratch.logits.narrowed(0, 0, picks))
+        self.kernels.project(&x, &weights.head, None, &logits)
     }
 }

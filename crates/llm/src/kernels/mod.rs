@@ -7,11 +7,13 @@ mod experts;
 mod linear;
 mod rows;
 mod sample;
+mod single;
 
 pub use attention::{Paged, run_length, splits};
 pub use experts::{Groups, WIDEST_ALIGNMENT, grouped_rows};
 pub use linear::convert;
 pub use sample::Passes;
+pub use single::Ending;
 use smalti_kernels::ops::Queue;
 use smalti_kernels::{Call, DType, Program, Tensor};
 use smalti_runtime::{Architecture, Options};
