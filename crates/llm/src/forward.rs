@@ -120,8 +120,11 @@ impl Step<'_> {
     }
 
     fn mlp(&mut self, layer: &Layer, mlp: &Mlp) -> Result<()> {
-        let (x, gated) = (self.scratch.operand.top(self.shape.rows), self.rows(&mlp.gate_up).narrowed(1, 0, layer.down.inputs));
-        if self.kernels.is_single(self.shape.rows, &layer.down) && self.fused(&layer.mlp_norm, &layer.gate_up, Ending::Gated, &gated)? {
+        let (x, gated) =
+            (self.scratch.operand.top(self.shape.rows), self.rows(&mlp.gate_up).narrowed(1, 0, layer.down.inputs));
+        if self.kernels.is_single(self.shape.rows, &layer.down)
+            && self.fused(&layer.mlp_norm, &layer.gate_up, Ending::Gated, &gated)?
+        {
             return self.add(&gated.into(), &layer.down);
         }
         self.norm(&layer.mlp_norm, None, &x)?;

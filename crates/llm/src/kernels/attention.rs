@@ -27,21 +27,29 @@ pub struct Paged<'a> {
 }
 
 /// A tile's lines, of which a token takes one for each head in a group; its keys; and its warps.
-fn tiles(tuning: &Tuning, config: &Config, is_single: bool) -> [u64; 3] {
+///
+/// `singles` counts the runs if each is one token.
+fn tiles(tuning: &Tuning, config: &Config, singles: Option<u64>) -> [u64; 3] {
     let group = config.group();
     match tuning.precision() {
-        _ if tuning.is_cpu() && (is_single || tuning.deterministic) => [group, 64, 4],
+        _ if tuning.is_cpu() && (singles.is_some() || tuning.deterministic) => [group, 64, 4],
         _ if tuning.is_cpu() => [group * (48 / group).max(1), 64, 4],
         Some(_) => [group.next_power_of_two().max(16), 32, 4],
-        None if tuning.deterministic || config.depth > 128 => [64, 64, 4],
-        None if is_single => [group.next_power_of_two().max(16), 64, 4],
+        None if tuning.deterministic => [64, 64, 4],
+        // Shared memory comes out of the L1 cache, and the kernels after this one keep that division, as the chip
+        // never idles between them. Those of `single.py` need the cache for their loads in flight.
+        None if singles == Some(1) => {
+            [group.next_power_of_two().max(16), (4096 / config.depth.next_power_of_two()).min(64), 4]
+        }
+        None if singles.is_some() => [group.next_power_of_two().max(16), 64, 4],
+        None if config.depth > 128 => [64, 64, 4],
         None => [128, 64, 8],
     }
 }
 
 /// The most tokens in a run.
 pub fn run_length(tuning: &Tuning, config: &Config) -> u64 {
-    tiles(tuning, config, false)[0] / config.group()
+    tiles(tuning, config, None)[0] / config.group()
 }
 
 /// Into how many parts the keys of so many single tokens go, so that each processor has one.
@@ -87,7 +95,8 @@ impl Kernels<'_> {
         out: &Tensor,
         logs: Option<&Tensor>,
     ) -> Result<()> {
-        let (config, [lines, keys, warps]) = (paged.config, tiles(&self.tuning, paged.config, are_single));
+        let (config, [lines, keys, warps]) =
+            (paged.config, tiles(&self.tuning, paged.config, are_single.then_some(runs.shape()[0])));
         let mut call = Call::over([logs.map_or(1, |logs| logs.shape()[2]), config.key_heads, runs.shape()[0]])?;
         call.array(&paged.queries).array(&paged.keys).array(&paged.values).pointer(runs).pointer(&paged.inputs.tables);
         call.array(out).array(logs).float(DType::FP32, LOG2_E / (config.depth as f64).sqrt());

@@ -7,53 +7,59 @@ Weights have the axes [expert, row, column], and their type tells their format:
   an int32, with a bfloat16 step in its lower half and in its upper the bfloat16 that 0 stands for.
 """
 
-from common import at, block, part, product, put_block
+from common import at, block, part, put_block
 
 import smalti
 import smalti.language as tl
 
 
 @smalti.jit
-def four_bits(codes, grid):
+def four_bits(w, scales, n, start, N):
+    """The 128 columns from `start` on."""
+    bytes = tl.load(at(w, n[:, None], start // 2 + tl.arange(0, 64)[None, :]), mask=n[:, None] < N, other=0)
+    # As floats they travel ahead with the operands.
+    grids, half = at(scales, n, start // 64).to(tl.pointer_type(tl.float32)), tl.arange(0, 2)[None, :, None]
+    low, high = tl.load(grids, mask=n < N, other=0.0), tl.load(grids + 1, mask=n < N, other=0.0)
+    grid = tl.where(half == 0, low[:, None, None], high[:, None, None]).to(tl.int32, bitcast=True)
     step, base = (grid << 16).to(tl.float32, bitcast=True), (grid & -65536).to(tl.float32, bitcast=True)
     # A GPU's conversions have an eighth of the speed of its sums.
-    return ((codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0) * step + base
+    codes = (bytes.to(tl.int32)[:, None, :] >> 4 * half & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    return tl.reshape(codes * step + base, (n.shape[0], 128))
 
 
 @smalti.jit
-def linear(x, x_scales, w, scales, out, owners, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-           PRECISION: tl.constexpr):
+def linear(x, x_scales, w, scales, out, owners, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     """`owners` gives the expert of each row, or -1. A tile's rows all go by its first. BN divides 128."""
     top, left = tl.program_id(0) * BM, tl.program_id(1) * BN
     m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
-    expert = 0 if owners is None else tl.load(owners + top)
-    w, scales = part(w, tl.maximum(expert, 0)), part(scales, tl.maximum(expert, 0))
-    FORMAT: tl.constexpr = w[0].dtype.element_ty
-    total = tl.zeros((BM, BN), tl.float32)
-    for start in range(0, K if owners is None else tl.where(expert < 0, 0, K), BK):
-        if FORMAT == tl.uint8:
-            k = tl.arange(0, 64)
-            codes = tl.load(at(w, n[None, :], start // 2 + k[:, None]), mask=n[None, :] < N, other=0).to(tl.int32)
-            for half in tl.static_range(2):
-                a = block(x, m, start + 64 * half + k, M, K)
-                grid = tl.load(at(scales, n, start // 64 + half), mask=n < N, other=0)
-                b = four_bits(codes >> 4 if half else codes & 15, grid[None, :])
-                total = product(a, b.to(a.dtype), total, PRECISION)
+    expert, rows, depth = 0, M, K
+    if owners is not None:
+        owner = tl.load(owners + top)
+        expert, rows, depth = tl.maximum(owner, 0), tl.where(owner < 0, 0, M), tl.where(owner < 0, 0, K)
+    w, scales = part(w, expert), part(scales, expert)
+    IS_FP8: tl.constexpr = w[0].dtype.element_ty == tl.float8e4nv
+    # Tensor cores take only their left operand from registers, where the weights are decoded.
+    SWAPS: tl.constexpr = x[0].dtype.element_ty == tl.bfloat16
+    total = tl.zeros((BN, BM) if SWAPS else (BM, BN), tl.float32)
+    for start in range(0, depth, BK):
+        k = start + tl.arange(0, BK)
+        a = block(x, m, k, M, K)
+        b = block(w, n, k, N, K) if scales is None or IS_FP8 else four_bits(w, scales, n, start, N)
+        if SWAPS and IS_FP8:
+            total += tl.dot(b.to(a.dtype), a.T) * tl.load(at(scales, left // 128, start // 128))
+        elif SWAPS:
+            total = tl.dot(b.to(a.dtype), a.T, total)
         else:
-            k = start + tl.arange(0, BK)
-            a = block(x, m, k, M, K)
-            b = tl.load(at(w, n[None, :], k[:, None]), mask=(n[None, :] < N) & (k[:, None] < K), other=0.0)
             if x_scales is not None:
                 a = a.to(tl.float32) * block(x_scales, m, k // 128, M, tl.cdiv(K, 128))
-            if scales is None:
-                total = product(a, b.to(a.dtype), total, PRECISION)
-            elif a.dtype == tl.float32:
+            if IS_FP8:
                 # Scaling the thin side lets one step cover many blocks.
-                scale = tl.load(at(scales, left // 128, k // 128), mask=k < K, other=0.0)
-                total = product(a * scale[None, :], b.to(tl.float32), total, PRECISION)
-            else:
-                total += product(a, b.to(a.dtype)) * tl.load(at(scales, left // 128, start // 128))
-    put_block(out, m, n, M if owners is None else tl.where(expert < 0, 0, M), N, total)
+                a *= tl.load(at(scales, left // 128, k // 128), mask=k < K, other=0.0)[None, :]
+            total = tl.dot(a, b.to(tl.float32).T, total, "ieee")
+    if SWAPS:
+        put_block((out[0], out[2], out[1]), n, m, N, rows, total)
+    else:
+        put_block(out, m, n, rows, N, total)
 
 
 @smalti.jit

@@ -2,8 +2,9 @@
 
 use smalti_kernels::ops::Queue;
 use smalti_kernels::{Call, DType, Gemm, Grouping, Program, Tensor, program};
+use smalti_runtime::Options;
 
-use super::{BLOCK, Groups, Kernels, Scaled, Tuning, launch};
+use super::{BLOCK, Groups, Kernels, Scaled, Tuning, launch, on_warps};
 use crate::Result;
 use crate::weights::Projection;
 
@@ -30,14 +31,16 @@ pub fn convert(queue: &Queue, source: &Scaled, place: &Scaled) -> Result<()> {
         };
     }
     call.size(rows, 1).size(columns, grain).size(room, 1);
-    launch(queue, &CONVERT, call, 16)
+    launch(queue, &CONVERT, call, on_warps(16))
 }
 
 /// The rows of a tile, where so many are expected to share a matrix.
 pub fn tile_rows(tuning: &Tuning, rows: u64) -> u64 {
     match rows {
-        _ if !tuning.is_cpu() && (tuning.deterministic || rows > 16) => 64,
-        _ if !tuning.is_cpu() => 16,
+        _ if !tuning.is_cpu() && tuning.deterministic => 64,
+        _ if !tuning.is_cpu() => {
+            rows.next_power_of_two().clamp(16, if tuning.precision().is_some() { 64 } else { 128 })
+        }
         _ if tuning.deterministic => 4,
         1 => 1,
         2..=4 => 4,
@@ -68,19 +71,31 @@ impl Kernels<'_> {
         let (w, rows, outputs, inputs) =
             (&projection.matrices, out.shape()[0], projection.outputs(), projection.inputs);
         let height = groups.map_or_else(|| tile_rows(&self.tuning, rows), |groups| groups.alignment);
-        let (width, depth) = match (w.values.element(), self.tuning.precision()) {
-            (DType::UINT8, _) if self.tuning.is_cpu() => (32, BLOCK),
-            (DType::UINT8, _) => (64, BLOCK),
-            _ if self.tuning.is_cpu() && height <= THIN => (32, thin_depth(inputs, THIN_ELEMENTS / height.max(4))),
-            _ if self.tuning.is_cpu() => (64, 64),
-            (_, Some(_)) => (64, 32),
-            (_, None) => (64, BLOCK),
+        let (is_cpu, is_four_bits) = (self.tuning.is_cpu(), w.values.element() == DType::UINT8);
+        let uses_tensor_cores = x.values.element() == DType::BF16;
+        let width = if uses_tensor_cores {
+            128
+        } else if is_cpu && height <= THIN {
+            32
+        } else {
+            64
         };
-        let mut call = Call::over([rows.div_ceil(height), outputs.div_ceil(width), 1])?;
+        let depth = match () {
+            () if uses_tensor_cores || is_four_bits => BLOCK,
+            () if is_cpu && height <= THIN => thin_depth(inputs, THIN_ELEMENTS / height.max(4)),
+            () if is_cpu => 64,
+            () => 32,
+        };
+        let tiles = [rows.div_ceil(height), outputs.div_ceil(width)];
+        let mut call = Call::over([tiles[0], tiles[1], 1])?;
         call.array(&x.values).array(&x.scales).array(&w.values).array(&w.scales).array(out);
         call.pointer(groups.map(|groups| &groups.owners)).size(rows, 1).size(outputs, 16).size(inputs, 16);
-        call.constants([height, width, depth]).constant(self.tuning.precision());
-        self.launch(&LINEAR, call, 4)
+        call.constants([height, width, depth]);
+        let mut options = Options::default();
+        if uses_tensor_cores && groups.is_none() && !self.tuning.deterministic {
+            options.split = 1 << (self.tuning.processors / (tiles[0] * tiles[1])).clamp(1, 4).ilog2();
+        }
+        launch(&self.queue, &LINEAR, call, options)
     }
 }
 

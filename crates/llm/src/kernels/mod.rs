@@ -103,13 +103,17 @@ impl<'a> Kernels<'a> {
     }
 
     fn launch(&self, program: &'static Program, call: Call, warps: u64) -> Result<()> {
-        launch(&self.queue, program, call, warps)
+        launch(&self.queue, program, call, on_warps(warps))
     }
 }
 
-fn launch(queue: &Queue, program: &'static Program, call: Call, warps: u64) -> Result<()> {
+fn on_warps(warps: u64) -> Options {
     let mut options = Options::default();
     options.warps = warps as u32;
+    options
+}
+
+fn launch(queue: &Queue, program: &'static Program, call: Call, options: Options) -> Result<()> {
     // SAFETY: the layouts of the weights and the scratch give each array the shape that its programs reach.
     Ok(unsafe { queue.launch(program, call, options)? })
 }

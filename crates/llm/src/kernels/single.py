@@ -57,10 +57,10 @@ def products(fetched, x):
         return total if len(fetched) == 1 else total * fetched[1]
     total = 0.0
     for half in tl.static_range(2):
-        # A conversion has an eighth of the speed of a sum.
-        codes = (fetched[0].to(tl.int32) >> 4 * half & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-        grid = fetched[1 + half]
-        total += tl.sum(codes * x[half], 3) * (grid << 16).to(tl.float32, bitcast=True)
+        # A small integer's bits are the float that is 2**-149 times as large, which spares a conversion.
+        codes, grid = (fetched[0].to(tl.int32) & 15 << 4 * half).to(tl.float32, bitcast=True), fetched[1 + half]
+        step = (grid << 16).to(tl.float32, bitcast=True) * 2.0 ** (69 - 4 * half)
+        total += tl.sum(codes * (x[half] * 2.0 ** 80), 3) * step
         total += tl.sum(x[half], 3) * (grid & -65536).to(tl.float32, bitcast=True)
     return total
 

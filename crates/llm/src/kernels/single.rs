@@ -30,7 +30,7 @@ impl Kernels<'_> {
     pub fn is_single(&self, rows: u64, projection: &Projection) -> bool {
         let (w, is_nvidia) = (&projection.matrices.values, self.tuning.architecture.is_some_and(|it| !it.is_amd()));
         let has_whole_pieces = (w.shape()[2] * w.element_bytes()).is_multiple_of(16);
-        rows == 1 && is_nvidia && !self.tuning.deterministic && has_whole_pieces && projection.inputs <= LONGEST_INPUT && std::env::var_os("NO_SINGLE").is_none()
+        rows == 1 && is_nvidia && !self.tuning.deterministic && has_whole_pieces && projection.inputs <= LONGEST_INPUT
     }
 
     pub fn project_single(
@@ -45,6 +45,7 @@ impl Kernels<'_> {
         let parts = &projection.parts[..if ending == Ending::Gated { 2 } else { 1 }];
         let outputs = if ending == Ending::Gated { parts[0].rows } else { projection.outputs() };
         let pieces = w.values.shape()[1] * w.values.element_bytes() / 16;
+        // A thread holds about 32 inputs and up to 16 pieces, and then a multiprocessor has registers for 12 warps.
         let warps = inputs.div_ceil(1024).next_power_of_two().min(if inputs <= 16384 { 8 } else { 16 });
         let each = pieces.div_ceil(32 * warps);
         let rows = 1 << (16 / (each * parts.len() as u64)).clamp(1, 4).ilog2();
