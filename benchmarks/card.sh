@@ -1,8 +1,8 @@
 #!/bin/sh
 # Tests and times smalti on a GPU:  benchmarks/card.sh FOLDER PART...
 #
-# The parts are: tests fuzz kernels gemm ops engine libraries sanitizer. Each step has a time limit and a log in FOLDER, and one
-# that fails does not stop the others. It needs a release build of the package, pytest-xdist and Triton; `fuzz` needs
+# The parts are: tests fuzz kernels gemm ops engine llm libraries sanitizer. Each step has a time limit and a log in FOLDER,
+# and one that fails does not stop the others. It needs a release build of the package, pytest-xdist and Triton; `fuzz` needs
 # smalti-fuzz on the path, `gemm` DeepGEMM, and `libraries` liger-kernel. `engine-prepare` does beforehand what `engine`
 # can do while the GPU is shared.
 set -u
@@ -46,6 +46,7 @@ for part; do
         ;;
     engine-prepare) step 300 engine-prepare python benchmarks/engine_gpu.py "${TMPDIR:-/tmp}/smalti-engine" --prepare ;;
     engine) step 360 engine env TRITON_PRINT_AUTOTUNING=1 python benchmarks/engine_gpu.py "${TMPDIR:-/tmp}/smalti-engine" ;;
+    llm) step 300 llm python benchmarks/llm_gpu.py "${TMPDIR:-/tmp}/smalti-llm" ;;
     libraries)
         step 240 dropin env SMALTI_TEST_TARGETS=cuda LIGER_FUSED_MOE_AUTOTUNE=0 python -m smalti run -m pytest -q -n 8 \
             -p no:cacheprovider -k cuda tests/dropin/check_liger.py tests/dropin/check_inductor.py

@@ -55,7 +55,8 @@ impl Exchange {
     pub unsafe fn send(&self, words: usize, stream: Stream) -> Result<()> {
         let (from, to) = (self.host.address(), self.device.addresses().start);
         // SAFETY: both ends have that many words, and the rest is the caller's promise.
-        Ok(unsafe { self.target.copy(from, to, 4 * words.min(self.words), stream)? })
+        unsafe { self.target.copy(from, to, 4 * words.min(self.words), stream)? };
+        Ok(())
     }
 
     /// Starts to copy the first `words` to the host.
@@ -65,6 +66,7 @@ impl Exchange {
     pub unsafe fn fetch(&self, words: usize, stream: Stream) -> Result<()> {
         let (from, to) = (self.device.addresses().start, self.host.address());
         // SAFETY: likewise.
-        Ok(unsafe { self.target.copy(from, to, 4 * words.min(self.words), stream)? })
+        unsafe { self.target.copy(from, to, 4 * words.min(self.words), stream)? };
+        Ok(())
     }
 }

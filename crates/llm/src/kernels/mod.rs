@@ -115,7 +115,8 @@ fn on_warps(warps: u64) -> Options {
 
 fn launch(queue: &Queue, program: &'static Program, call: Call, options: Options) -> Result<()> {
     // SAFETY: the layouts of the weights and the scratch give each array the shape that its programs reach.
-    Ok(unsafe { queue.launch(program, call, options)? })
+    unsafe { queue.launch(program, call, options)? };
+    Ok(())
 }
 
 /// The warps for a tile of so many elements, at about 8 for each thread.
