@@ -86,6 +86,9 @@ def test_mistakes_are_named(model, server, tmp_path):
     assert "API key" in refusal("serve", model, "--port", 0, SMALTI_API_KEY="")
     assert "--max-tokens" in refusal("generate", model, "--prompt", "a", "--max-tokens", 4_000_000_000, *FLAGS)
 
+    too_long = refusal("generate", model, "--prompt", "a", "--max-tokens", 100_000, *FLAGS)
+    assert "plus --max-tokens must be" in too_long and "weights" not in too_long
+
     broken = write_llama(tmp_path / "broken")
     served.write_tokenizer(broken, template=None)
     assert "--raw" in refusal("generate", broken, "--prompt", "a")
@@ -248,6 +251,7 @@ def split_then_bytes(folder):
     return tokenizer, {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "added_tokens_decoder": listed,
+        "additional_special_tokens": ["</think>"],
         "chat_template": templates,
     }
 

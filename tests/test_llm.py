@@ -161,14 +161,11 @@ def test_weights_that_a_precision_can_hold_lose_nothing(kind, device, tmp_path):
         assert_near(errors(server, model, 34, 2), tolerance)
 
 
-@pytest.mark.parametrize(
-    ("device", "precision", "tolerance"),
-    [("sim:sm_90", "bf16", 0.05), ("sim:sm_80", "bf16", 0.05), pytest.param("cuda", "bf16", 0.05, marks=needs_gpu)],
-)
-def test_a_gpu_adds_every_bias(device, precision, tolerance, tmp_path):
+@pytest.mark.parametrize("device", ["sim:sm_90", "sim:sm_80", "sim:gfx942", CUDA])
+def test_a_gpu_adds_every_bias(device, tmp_path):
     model = build("llama")
-    with Server(save(model, tmp_path), "--device", device, "--precision", precision, *SMALL) as server:
-        assert errors(server, model, 34, 2).max() < tolerance
+    with Server(save(model, tmp_path), "--device", device, "--precision", "bf16", *SMALL) as server:
+        assert errors(server, model, 34, 2).max() < 0.05
 
 
 @needs_gpu
@@ -299,17 +296,18 @@ def test_logits_that_are_not_numbers_fail_their_request_alone(tmp_path):
     weights = served.llama_weights(served.CONFIG)
     weights["model.embed_tokens.weight"][5] = np.inf
     served.write_safetensors(folder / "model.safetensors", weights)
-    with Server(folder, "--device", "interp", "--max-batch", 2, "--step-tokens", 8, "--cache-tokens", 16) as server:
+    with Server(folder, "--device", "interp", "--max-batch", 2, "--step-tokens", 24, "--cache-tokens", 32) as server:
         before = server.complete([1, 2], max_tokens=3)["choices"]
-        response = server.ask("/v1/completions", {"prompt": [1, 2, 3, 4, 5, 6], "max_tokens": 3})
+        response = server.ask("/v1/completions", {"prompt": [7] * 17 + [5, 6], "max_tokens": 3})
         assert response.status == 500 and "not finite" in response.text
-        # This one gets the same page.
+        # These share its first page, and write over its second.
+        assert server.complete([7] * 18, max_tokens=3)["usage"]["prompt_tokens_details"]["cached_tokens"] == 16
         assert server.complete([1, 2], max_tokens=3)["choices"] == before
 
 
-def refusal(folder, *flags):
+def refusal(folder, *flags, **variables):
     arguments = served.command("serve", folder, "--device", "cpu", "--port", 0, *flags)
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(arguments, env=served.environment(**variables), capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and "internal error" not in done.stderr, done.stderr
     return done.stderr
 
@@ -331,6 +329,10 @@ def refusal(folder, *flags):
 def test_what_cannot_be_run_rightly_is_named(changes, message, tmp_path):
     change_config(served.write_llama(tmp_path), **changes)
     assert message in refusal(tmp_path)
+
+
+def test_a_cpu_with_no_compiler_is_refused(tmp_path):
+    assert "needs gcc or clang" in refusal(served.write_llama(tmp_path), PATH=tmp_path, CC="")
 
 
 def test_damaged_files_are_named(tmp_path):
@@ -385,7 +387,9 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
     def answers(prompts):
         return [choice["token_ids"] for choice in server.complete(prompts, max_tokens=24, ignore_eos=True)["choices"]]
 
-    with Server(folder, "--precision", "fp32", "--max-batch", 3, "--step-tokens", 4, "--cache-tokens", 80) as server:
+    with Server(
+        folder, "--precision", "fp32", "--max-batch", 3, "--step-tokens", 4, "--cache-tokens", 80, SMALTI_NUM_THREADS=1
+    ) as server:
         assert [answers([text])[0] for text in texts] == expected
         assert answers(texts[:2]) == expected[:2]
         assert server.metrics()["preemptions_total"] == 0

@@ -179,6 +179,8 @@ def test_seeds_and_sampling(server):
     three = draws(seed=-7, n=3)
     assert len(set(three)) == 3 and draws(seed=-7, n=3) == three and draws(seed=-7) == three[:1]
     assert draws() != draws()
+    unseeded = server.complete(["a"] * 3, temperature=1, max_tokens=24, **ENDLESS)["choices"]
+    assert len({tuple(choice["token_ids"]) for choice in unseeded}) == 3
     greedy = draws(temperature=0)
     assert draws(top_k=1) == draws(top_p=1e-6) == draws(top_p=0) == draws(min_p=1) == greedy
     for name, reward in {"presence_penalty": -2, "frequency_penalty": -2, "repetition_penalty": 0.1}.items():
@@ -311,6 +313,23 @@ def test_a_body_over_the_limit(server):
     # It is refused before it is sent.
     fault(server.ask(COMPLETIONS, b"", headers={"Authorization": "Bearer secret", "Content-Length": 1 << 40}), 413)
     assert server.ask("/health", headers={"Padding": "a" * 200_000}).status == 431
+
+
+def test_large_bodies_have_bounded_room(server):
+    assert "values" in fault(server.ask(COMPLETIONS, {"prompt": [1] * 2**20}), 413)["message"]
+    large = {"prompt": "a", "user": '\\",' * 2**19}
+    headers = {"Authorization": "Bearer secret", "Content-Length": 4 << 20}
+    unfinished = []
+
+    def is_full():
+        unfinished.append(server.send(COMPLETIONS, b" " * ((4 << 20) - 1), headers=headers))
+        return server.ask(COMPLETIONS, large).status == 429
+
+    assert any(is_full() for _ in range(40)) and len(unfinished) >= 16
+    assert len(tokens_of(server, "a")) == 16
+    for connection in unfinished:
+        connection.close()
+    wait_until(lambda: server.ask(COMPLETIONS, large).status == 200)
 
 
 def test_prompts_that_are_too_long(server):

@@ -15,6 +15,7 @@ mod memory;
 mod model;
 mod options;
 mod pages;
+mod penalties;
 mod plan;
 mod request;
 mod rope;

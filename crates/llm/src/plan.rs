@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use smalti_kernels::DType;
-use smalti_runtime::{Architecture, Target};
+use smalti_runtime::{Architecture, Target, c_compiler};
 
 use crate::arena::Arena;
 use crate::checkpoint::{Checkpoint, read_text};
@@ -79,6 +79,11 @@ impl Plan {
         check("--cache-tokens", options.cache_tokens, 1..=1 << 30)?;
         check("--max-batch", Some(options.max_batch), 1..=1024)?;
         check("--step-tokens", options.step_tokens, 1..=32768)?;
+        // A kernel falls back on the interpreter, but that would take minutes for each token.
+        if options.devices.contains(&Target::Cpu) {
+            c_compiler()
+                .map_err(|reason| Error::Unsupported(format!("a model on the CPU needs gcc or clang: {reason}")))?;
+        }
         let checkpoint = Checkpoint::open(folder)?;
         let norm = checkpoint.get("model.norm.weight", &[config.hidden])?;
         let table = checkpoint.get("model.embed_tokens.weight", &[config.vocabulary, config.hidden]).unwrap_or(norm);

@@ -1,13 +1,12 @@
 //! Tells `sample.py` what each row of logits is for, and reads its answers.
 
-use rustc_hash::FxHashMap;
 use smalti_kernels::{DType, Tensor};
 use smalti_runtime::{Stream, Target};
 
 use crate::exchange::Exchange;
 use crate::kernels::{Kernels, Passes};
 use crate::scheduler::Chunk;
-use crate::sequence::{Outcome, Sequence};
+use crate::sequence::Outcome;
 use crate::{Result, Sampling, Score, Token};
 
 /// The words of a row's settings, and of a change to a logit.
@@ -53,7 +52,7 @@ impl Sampler {
             let draws = given.is_none() && temperature >= COLDEST;
             if given.is_none() {
                 let row = self.listed.len() as i32;
-                let each = changes_for(sequence).into_iter();
+                let each = sequence.penalties.changes();
                 changes.extend(
                     each.flat_map(|(token, [divisor, addend])| [row, token as i32, word(divisor), word(addend)]),
                 );
@@ -122,24 +121,4 @@ impl Sampler {
         };
         self.results.words().chunks(self.width).zip(&self.listed).map(outcome).collect()
     }
-}
-
-/// For each token whose logit changes, the penalty that it is divided by and what is then added to it.
-fn changes_for(sequence: &Sequence) -> FxHashMap<Token, [f32; 2]> {
-    let (sampling, answer) = (&sequence.request.sampling, &sequence.tokens[sequence.request.prompt.len()..]);
-    let mut changes = FxHashMap::default();
-    if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
-        for &token in answer {
-            changes.entry(token).or_insert([1.0, -sampling.presence_penalty])[1] -= sampling.frequency_penalty;
-        }
-    }
-    if sampling.repetition_penalty != 1.0 {
-        for &token in &sequence.tokens {
-            changes.entry(token).or_insert([1.0, 0.0])[0] = sampling.repetition_penalty;
-        }
-    }
-    for &(token, bias) in &sampling.bias {
-        changes.entry(token).or_insert([1.0, 0.0])[1] += bias;
-    }
-    changes
 }

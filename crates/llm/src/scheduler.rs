@@ -11,6 +11,9 @@ use crate::pages::Pages;
 use crate::sequence::{Letter, Outcome, Sequence};
 use crate::{Finish, Statistics};
 
+/// A long prompt leaves one in so many tokens of a step to those behind it, so that a short one need not wait for its end.
+const YIELDED_PART: usize = 4;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub pages: usize,
@@ -99,7 +102,8 @@ impl Scheduler {
     }
 
     fn start(&mut self, mut sequence: Sequence) -> Option<Sequence> {
-        let pending: usize = self.running.iter().map(|it| it.tokens.len() - it.computed).sum();
+        let most = self.limits.step_tokens - self.limits.step_tokens / YIELDED_PART;
+        let pending: usize = self.running.iter().map(|it| it.pending().min(most)).sum();
         if self.running.len() == self.limits.sequences || pending >= self.limits.step_tokens {
             return Some(sequence);
         }
@@ -126,9 +130,11 @@ impl Scheduler {
         let spare = |limit: usize| limit - self.running.len();
         let (mut tokens, mut logits) = (spare(self.limits.step_tokens), spare(self.limits.logit_rows));
         let mut chunks = Vec::with_capacity(self.running.len());
+        let mut behind: usize = self.running.iter().map(|it| it.pending() - 1).sum();
         for sequence in &self.running {
-            let start = sequence.computed;
-            let end = sequence.tokens.len().min(start + 1 + tokens).min(sequence.first_wanted() + 1 + logits);
+            behind -= sequence.pending() - 1;
+            let (start, own) = (sequence.computed, tokens - behind.min(tokens / YIELDED_PART));
+            let end = sequence.tokens.len().min(start + 1 + own).min(sequence.first_wanted() + 1 + logits);
             let wanted = sequence.wanted(end - start);
             (tokens, logits) = (tokens + 1 - (end - start), logits + 1 - wanted.len());
             chunks.push(Chunk { sequence, positions: start..end, wanted });

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::pages::{PAGE, Page, Pages, Prefix};
+use crate::penalties::Penalties;
 use crate::{Event, Finish, Listener, Refusal, Request, Score, Token};
 
 /// The most tokens that a [`Score`] may list.
@@ -24,6 +25,7 @@ pub struct Sequence {
     pub request: Request,
     /// The prompt, and the answer so far.
     pub tokens: Vec<Token>,
+    pub penalties: Penalties,
     /// The most tokens that it may reach.
     limit: usize,
     /// The tokens whose keys and values are in its pages.
@@ -52,6 +54,7 @@ impl Sequence {
         check(&request, max_length, vocabulary)?;
         Ok(Self {
             tokens: request.prompt.clone(),
+            penalties: Penalties::new(&request),
             limit: request.max_tokens.map_or(max_length, |most| request.prompt.len() + most),
             computed: 0,
             pages: Vec::new(),
@@ -66,6 +69,11 @@ impl Sequence {
 
     pub fn is_cancelled(&self) -> bool {
         self.cancelled.load(Relaxed)
+    }
+
+    /// The tokens that have yet to be computed. There is always one.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
     }
 
     /// The first position whose logits are still wanted. All after it are too.
@@ -123,6 +131,7 @@ impl Sequence {
         }
         if self.tokens.len() < self.limit {
             self.tokens.push(token);
+            self.penalties.note(token, &self.request.sampling);
             outbox.push(self.letter(Event::Token(token, outcome.score)));
             if self.request.stop_tokens.contains(&token) {
                 return Some(Finish::Stop);

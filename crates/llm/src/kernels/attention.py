@@ -52,10 +52,12 @@ def rope(q, k, v, angles, slots, queries, keys, values, epsilon, GROUP: tl.const
     query = rotated(q, row, asking, pairs, cos, sin, epsilon)
     key, value = rotated(k, row, heads, pairs, cos, sin, epsilon), halves(v, row, heads, pairs)
     for half in tl.static_range(2):
-        depth = half * HALF + pairs
+        # Earlier tokens weigh this value by 0, which would not stop a NaN. They skip its key, so that carries the fault.
+        depth, is_finite = half * HALF + pairs, tl.abs(value[half]) < 3e38
+        place = slot // PAGE, heads, slot % PAGE, depth
         tl.store(at(queries, row, asking, depth), query[half])
-        tl.store(at(keys, slot // PAGE, heads, slot % PAGE, depth), key[half], mask=slot >= 0)
-        tl.store(at(values, slot // PAGE, heads, slot % PAGE, depth), value[half], mask=slot >= 0)
+        tl.store(at(keys, *place), tl.where(is_finite, key[half], float("nan")), mask=slot >= 0)
+        tl.store(at(values, *place), tl.where(is_finite, value[half], 0.0), mask=slot >= 0)
 
 
 @smalti.jit

@@ -149,3 +149,10 @@ fn a_prefix_is_computed_once_but_never_the_last_token() {
     });
     assert_eq!(Vec::from_iter(shared), [0, 32, 16, 32]);
 }
+
+#[test]
+fn a_short_prompt_does_not_wait_for_the_end_of_a_long_one() {
+    let requests = [(request(vec![0; 100], 1), Some(2)), (request(vec![1; 4], 1), Some(2))];
+    let (receivers, _) = serve(Limits { step_tokens: 16, ..EIGHT_PAGES }, &requests);
+    assert_eq!(Vec::from_iter(receivers.iter().map(|events| events.iter().count())), [1, 2]);
+}

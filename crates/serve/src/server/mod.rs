@@ -28,6 +28,9 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::{Error, Language, Result};
 
+/// The bodies of the largest size that may be in memory at once.
+const HELD_BODIES: usize = 16;
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// What requests call the model.
@@ -56,6 +59,8 @@ struct Service {
     /// Turns at reading a body into a job, which bound the threads and the memory. Small ones never wait for large ones.
     small_bodies: Arc<Semaphore>,
     large_bodies: Arc<Semaphore>,
+    /// The kibibytes of large bodies that may yet be held.
+    room_for_bodies: Arc<Semaphore>,
     /// Turns true once. Each connection from before then holds a receiver until it is done.
     draining: watch::Sender<bool>,
 }
@@ -75,11 +80,12 @@ impl Server {
         let service = Arc::new(Service {
             model,
             language,
+            room_for_bodies: Arc::new(Semaphore::new(settings.max_body_bytes.div_ceil(1024) * HELD_BODIES)),
             settings,
             started: unix_time(),
             metrics: Metrics::default(),
             small_bodies: Arc::new(Semaphore::new(4 * threads)),
-            large_bodies: Arc::new(Semaphore::new(threads)),
+            large_bodies: Arc::new(Semaphore::new(threads + 1)),
             draining: watch::Sender::new(false),
         });
         let listener = runtime.block_on(async { port.listen() }).map_err(cannot_serve)?;

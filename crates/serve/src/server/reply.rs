@@ -17,6 +17,8 @@ use crate::random_seed;
 
 /// Past so many scores, spelling them would hold up the other connections of a thread.
 const MANY_SCORES: usize = 64;
+/// The log probabilities of a reply that is not streamed. Each takes up to a kilobyte while it is spelt.
+const MOST_GATHERED: usize = 1 << 19;
 const FRAME_BYTES: usize = 16 << 10;
 
 pub(super) fn json_response(value: &Value) -> Response {
@@ -37,7 +39,15 @@ impl Reply {
 
     pub async fn whole(mut self) -> Result<Response, Fault> {
         let mut choices = Vec::from_iter((0..self.run.choices()).map(|_| Piece::default()));
+        let (mut listed, each) = (0, 1 + self.run.job.logprobs.unwrap_or(0));
         while let Some(piece) = self.run.next().await? {
+            listed += each * piece.scores.len();
+            if listed > MOST_GATHERED {
+                return Err(Fault::invalid(
+                    "logprobs",
+                    format!("come to over {MOST_GATHERED}: ask for fewer, or stream"),
+                ));
+            }
             choices[piece.choice].append(piece);
         }
         Ok(spell(choices.iter().map(|choice| choice.scores.len()).sum(), || {

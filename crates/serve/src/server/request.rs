@@ -13,6 +13,8 @@ use crate::{Chat, Prompt, StopStrings, random_seed};
 const MOST_SEQUENCES: usize = 256;
 /// In `logit_bias`, and in `stop_token_ids`.
 const MOST_LISTED_TOKENS: usize = 1024;
+/// In a body. Each takes many times its text in memory and time.
+const MOST_VALUES: usize = 1 << 20;
 /// OpenAI's, for a completion. A chat has none.
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// They label a request for its sender's records, and change no answer.
@@ -30,6 +32,8 @@ pub(super) struct Job {
     /// For each input.
     pub choices: usize,
     pub sampling: Sampling,
+    /// Whether the client chose the seed.
+    pub is_seeded: bool,
     pub stops: StopStrings,
     pub stop_tokens: Vec<Token>,
     pub logprobs: Option<usize>,
@@ -57,6 +61,10 @@ enum Source {
 
 pub(super) fn read(service: &Service, route: Route, body: &[u8]) -> Result<Job, Fault> {
     let malformed = |reason: String| Fault::new(StatusCode::BAD_REQUEST, "invalid_json", reason);
+    if separators(body) >= MOST_VALUES {
+        let message = format!("the body has more than {MOST_VALUES} values");
+        return Err(Fault::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
+    }
     let mut fields = match serde_json::from_slice(body) {
         Ok(Value::Object(fields)) => Fields::of_body(fields),
         Ok(_) => return Err(malformed("the body must be a JSON object".into())),
@@ -99,6 +107,21 @@ pub(super) fn read(service: &Service, route: Route, body: &[u8]) -> Result<Job, 
         job.inputs.push(input(service, &job, source, max_tokens)?);
     }
     Ok(job)
+}
+
+/// The commas and opening brackets outside strings. Every value but the outermost follows one.
+fn separators(json: &[u8]) -> usize {
+    let (mut count, mut is_quoted, mut is_escaped) = (0, false, false);
+    for &byte in json {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_quoted = !is_quoted,
+            b',' | b'[' | b'{' if !is_quoted => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 pub(super) fn check_model(service: &Service, name: &str) -> Result<(), Fault> {
@@ -164,11 +187,14 @@ fn common(service: &Service, route: Route, fields: &mut Fields) -> Result<Job, F
     for label in LABELS {
         fields.take(label);
     }
+    let seed = |seed: Value| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+    let seed = fields.read("seed", "an integer of 64 bits", seed)?;
     Ok(Job {
         route,
         inputs: Vec::new(),
         choices: fields.count("n", 1..=MOST_SEQUENCES)?.unwrap_or(1),
-        sampling: sampling(fields)?,
+        sampling: sampling(fields, seed.unwrap_or_else(random_seed))?,
+        is_seeded: seed.is_some(),
         stops: StopStrings::new(stops.unwrap_or_default()).map_err(|error| Fault::from(error).about("stop"))?,
         stop_tokens,
         logprobs: None,
@@ -181,7 +207,7 @@ fn common(service: &Service, route: Route, fields: &mut Fields) -> Result<Job, F
     })
 }
 
-fn sampling(fields: &mut Fields) -> Result<Sampling, Fault> {
+fn sampling(fields: &mut Fields, seed: u64) -> Result<Sampling, Fault> {
     let mut sampling = Sampling::default();
     sampling.temperature = fields.number("temperature", 0.0..=100.0)?.unwrap_or(1.0);
     sampling.top_p = fields.number("top_p", 0.0..=1.0)?.unwrap_or(1.0);
@@ -195,8 +221,7 @@ fn sampling(fields: &mut Fields) -> Result<Sampling, Fault> {
         // OpenAI keeps the likeliest token however small the share.
         (sampling.top_p, sampling.top_k) = (1.0, 1);
     }
-    let seed = |seed: Value| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
-    sampling.seed = fields.read("seed", "an integer of 64 bits", seed)?.unwrap_or_else(random_seed);
+    sampling.seed = seed;
 
     let expected = format!("an object of at most {MOST_LISTED_TOKENS} token ids, each with a number from -100 to 100");
     let entry = |(token, bias): (&String, &Value)| {

@@ -14,7 +14,9 @@ use axum::routing::{get, post};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use smalti_llm::Refusal;
 use smalti_runtime::catch_panics;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Service;
 use super::fault::{Fault, excerpt};
@@ -68,20 +70,21 @@ fn has_key(headers: &HeaderMap, key: &str) -> bool {
 
 async fn answer(service: Arc<Service>, route: Route, body: Body) -> Outcome {
     refuse_if_draining(&service)?;
-    let body = receive(&service, body).await?;
+    let (body, room) = receive(&service, body).await?;
     let arrival = Instant::now();
     let turns = if body.len() > SMALL_BODY_BYTES { &service.large_bodies } else { &service.small_bodies };
     let turn = turns.clone().acquire_owned().await.map_err(Fault::internal)?;
     // If the client has gone by the time that this is done, the run is dropped unseen, which cancels it.
     let started = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let _held = (turn, room);
         catch_panics(|| Run::start(service.clone(), request::read(&service, route, &body)?, arrival))
     });
     let run = started.await.map_err(Fault::internal)?.map_err(Fault::internal)??;
     if run.job.stream { Ok(Reply::new(run).streamed()) } else { Reply::new(run).whole().await }
 }
 
-async fn receive(service: &Service, body: Body) -> Result<Vec<u8>, Fault> {
+/// The body, with its share of the room for large ones.
+async fn receive(service: &Service, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), Fault> {
     let (limit, patience) = (service.settings.max_body_bytes, service.settings.read_timeout);
     let too_large =
         || Fault::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", format!("the body has more than {limit} bytes"));
@@ -90,14 +93,18 @@ async fn receive(service: &Service, body: Body) -> Result<Vec<u8>, Fault> {
     }
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
     let gather = async {
+        let take =
+            |kib: usize| service.room_for_bodies.clone().try_acquire_many_owned(kib as u32).or(Err(Refusal::QueueFull));
+        let mut room = take(0)?;
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|error| Fault::new(StatusCode::BAD_REQUEST, "invalid_body", error))?;
             if bytes.len() + chunk.len() > limit {
                 return Err(too_large());
             }
             bytes.extend_from_slice(&chunk);
+            room.merge(take(bytes.len().saturating_sub(SMALL_BODY_BYTES).div_ceil(1024) - room.num_permits())?);
         }
-        Ok(bytes)
+        Ok((bytes, room))
     };
     tokio::time::timeout(patience, gather).await.unwrap_or_else(|_| {
         Err(Fault::new(StatusCode::REQUEST_TIMEOUT, "timeout", format!("the body took more than {patience:?} to come")))

@@ -71,9 +71,9 @@ impl Run {
     pub fn start(service: Arc<Service>, job: Job, arrival: Instant) -> Result<Self, Fault> {
         let (sender, events) = unbounded_channel();
         let inputs = || job.inputs.iter().flat_map(|input| std::iter::repeat_n(input, job.choices));
-        let requests = inputs().enumerate().map(|(index, input)| {
-            (request(&job, input, index % job.choices), listener(&service, index, sender.clone(), arrival))
-        });
+        let requests = inputs()
+            .enumerate()
+            .map(|(index, input)| (request(&job, input, index), listener(&service, index, sender.clone(), arrival)));
         let tickets = service.model.submit(requests.collect())?;
         let choices = Vec::from_iter(inputs().zip(tickets).map(|(input, ticket)| Choice {
             answer: Answer::new(&input.prompt, job.stops.clone(), job.stop_tokens.clone(), job.shows_special),
@@ -147,12 +147,14 @@ fn stopped() -> Fault {
     Fault::unavailable("the model stopped before the answer was complete")
 }
 
-/// The first choice has the seed itself, so it is the same whatever `n` is.
-fn request(job: &Job, input: &Input, choice: usize) -> Request {
+/// With the client's seed, a prompt's first choice is the same whatever `n` and the other prompts are. Without one, no two
+/// sequences share their draws.
+fn request(job: &Job, input: &Input, index: usize) -> Request {
     let mut request = Request::new(input.prompt.tokens.clone());
     (request.max_tokens, request.stop_tokens) = (input.max_tokens, job.stop_tokens.clone());
     (request.logprobs, request.scores_prompt) = (job.logprobs, job.echo && job.logprobs.is_some());
     request.sampling = job.sampling.clone();
+    let choice = if job.is_seeded { index % job.choices } else { index };
     if choice > 0 {
         request.sampling.seed = derive(job.sampling.seed, choice as u64);
     }

@@ -55,7 +55,9 @@ impl Language {
         let (config, generation) = (optional("config.json")?, optional("generation_config.json")?);
         let settings = optional("tokenizer_config.json")?;
         let tokenizer = Tokenizer::load(&folder.join("tokenizer.json"), &settings, &config)?;
-        let named = named_tokens([&optional("special_tokens_map.json")?, &settings]);
+        // Settings that list the added tokens are of the newer kind, and only those overrule the map.
+        let (map, is_newer) = (optional("special_tokens_map.json")?, settings["added_tokens_decoder"].is_object());
+        let named = named_tokens(if is_newer { [&map, &settings] } else { [&settings, &map] });
 
         // Chat models often list the end of a turn in only one of these places.
         let listed = [&generation, &config].into_iter().flat_map(|file| match &file["eos_token_id"] {

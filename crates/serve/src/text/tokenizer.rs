@@ -42,7 +42,7 @@ impl Tokenizer {
         let mut spelling = spelling(&serde_json::to_value(inner.get_decoder())?)?;
 
         // For this class transformers ignores the file, whose older form puts a space after every special token.
-        let is_llama = settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("LlamaTokenizer"));
+        let is_llama = settings["tokenizer_class"].as_str().is_some_and(|class| class.contains("LlamaTokenizer"));
         if is_llama && config["model_type"] == "llama" && spelling != Spelling::ByteLevel {
             let padded = settings["add_prefix_space"] != false;
             let scheme = match (padded, settings["legacy"] == true) {
@@ -146,6 +146,14 @@ fn add_listed_tokens(tokenizer: &mut tokenizers::Tokenizer, settings: &Value) ->
     if !new.is_empty() {
         new.sort_by_key(|(id, _)| *id);
         tokenizer.add_tokens(new.into_iter().map(|(_, token)| token))?;
+    }
+    let known = tokenizer.get_added_vocabulary().get_vocab();
+    let extra = ["additional_special_tokens", "extra_special_tokens"].map(|name| settings[name].as_array());
+    let extra = extra.into_iter().flatten().flatten().filter_map(|token| token.as_str().or(token["content"].as_str()));
+    let extra =
+        Vec::from_iter(extra.filter(|text| !known.contains_key(*text)).map(|text| AddedToken::from(text, true)));
+    if !extra.is_empty() {
+        tokenizer.add_special_tokens(extra)?;
     }
     Ok(())
 }

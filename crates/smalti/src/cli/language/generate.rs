@@ -61,7 +61,13 @@ pub(in crate::cli) fn generate(request: &Request) -> Outcome {
     }
     let length = prompt_tokens + given.unwrap_or(DEFAULT_MAX_TOKENS);
     (options.max_batch, options.cache_tokens) = (1, Some((length as u64).next_multiple_of(PAGE_TOKENS)));
-    let in_our_terms = |message: String| message.replace("--cache-tokens", "the prompt's length plus --max-tokens");
+    // So a length that the model cannot reach is refused before the weights are read.
+    options.max_length = options.max_length.or(given.map(|_| length as u64));
+    let in_our_terms = |message: String| {
+        let ours = "the prompt's length plus --max-tokens";
+        let message = message.replace("--cache-tokens", ours);
+        if options.max_length == Some(length as u64) { message.replace("--max-length", ours) } else { message }
+    };
     let model = load(&folder, &options).map_err(|error| in_our_terms(error.to_string()))?;
     let max_tokens = given.unwrap_or(DEFAULT_MAX_TOKENS.min(model.max_length().saturating_sub(prompt_tokens)).max(1));
 
