@@ -2,8 +2,11 @@
 PYTHON ?= python3
 # The tests share one build between Rust and Python. `make test PROFILE=release` tests the optimised one.
 PROFILE ?= dev
+# `make test FULL=1` has the C compiler optimise every test's kernels as it does a user's.
+export SMALTI_TEST_FULL ?= $(FULL)
 
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVELOP := VIRTUAL_ENV="$(CURDIR)/.venv" $(BIN)/maturin develop
 
 .PHONY: demo test lint wheel
@@ -33,5 +36,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: requirements-%.txt requirements-demo.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	$(INSTALL) --requirement $<
 	touch $@

@@ -21,6 +21,10 @@ collect_ignore_glob = [] if importlib.util.find_spec("onnx") else ["test_engine*
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+FULL = bool(os.environ.get("SMALTI_TEST_FULL"))
+# These check tile programs and the code around them, on hundreds of kernels.
+LIBRARY_TESTS = ("test_deep_gemm", "test_engine", "test_libdevice", "test_llm", "test_ops")
+
 TARGETS = os.environ.get("SMALTI_TEST_TARGETS", "").split() or [
     "interp",
     "cpu",
@@ -50,6 +54,22 @@ def _own_settings(tmp_path_factory):
             patch.delenv(variable, raising=False)
         # So few that persistent blocks take several tiles each even at the tests' sizes.
         patch.setenv("SMALTI_SIM_SMS", os.environ.get("SMALTI_SIM_SMS", "3"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def quick_compiler(tmp_path_factory):
+    script = tmp_path_factory.mktemp("compiler") / "quick"
+    script.write_text(f'exec {os.environ.get("CC") or "cc"} "$@" -Og\n')
+    return f"sh {script}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _optimise_less(request, quick_compiler):
+    """gcc takes a third of the time at -Og. Tests of the compiler itself keep the flags that users get."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not FULL and request.path.name.startswith(LIBRARY_TESTS):
+            patch.setenv("CC", quick_compiler)
         yield
 
 
@@ -94,7 +114,7 @@ def python(tmp_path):
     def run(*arguments, program=None, status=0, **variables):
         if program is not None:
             (tmp_path / "program.py").write_text(textwrap.dedent(program))
-        command = [sys.executable, "-B", *map(str, arguments or ["program.py"])]
+        command = [sys.executable, *map(str, arguments or ["program.py"])]
         search = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(search)} | {k: str(v) for k, v in variables.items()}
         done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=300)

@@ -40,7 +40,7 @@ assert (x.numpy() == 2).all()
 def explain(*arguments, folder=ROOT, **variables):
     search = os.pathsep.join(map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))))
     variables = os.environ | {"PYTHONPATH": search, "SMALTI_SIM_SMS": "132"} | variables
-    command = [sys.executable, "-B", *EXPLAIN, *arguments]
+    command = [sys.executable, *EXPLAIN, *arguments]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
