@@ -46,31 +46,19 @@ def copy_bandwidth():
 
 def write(model, folder):
     model.save_pretrained(folder, max_shard_size="4GB")
-    vocabulary = {f"t{token}": token for token in range(CONFIG["vocab_size"])}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "t0"},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    words = {"type": "WordLevel", "vocab": {f"t{at}": at for at in range(CONFIG["vocab_size"])}, "unk_token": "t0"}
+    decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": words, "decoder": decoder}))
 
 
-def peer_rate(model, batch, turns):
-    """Its best turn, after one to warm up."""
-    prompts = torch.randint(CONFIG["vocab_size"], (batch, PROMPT), device="cuda")
-
-    def generate(count):
-        model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=count,
-            do_sample=False,
-            eos_token_id=None,
-            pad_token_id=0,
-        )
-
-    generate(4)
-    return batch * ANSWER / min(seconds(lambda: generate(ANSWER)) for _ in range(turns))
+def peer_rate(model):
+    """Its best turn, with cuDNN's attention or without. That plans for each new length, so a first turn is slow."""
+    prompts, times = torch.randint(CONFIG["vocab_size"], (BATCH, PROMPT), device="cuda"), []
+    options = {"max_new_tokens": ANSWER, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    for uses_cudnn in (True, True, False, False):
+        torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
+        times.append(seconds(lambda: model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)))
+    return BATCH * ANSWER / min(times)
 
 
 def error(server, model):
@@ -98,10 +86,9 @@ def main():
     write(model, arguments.folder)
     # A token reads one row of the embedding.
     weight_bytes = sum(weight.nbytes for name, weight in model.named_parameters() if "embed" not in name)
-    bandwidth, peer = copy_bandwidth(), peer_rate(model, BATCH, 3)
+    bandwidth, peer = copy_bandwidth(), peer_rate(model)
     print(f"{torch.cuda.get_device_name()} copies {bandwidth / 1e9:.0f} GB/s")
-    alone = peer_rate(model, 1, 1)
-    print(f"transformers {transformers.__version__}: {alone:.1f} tokens a second alone, {peer:.0f} at {BATCH}")
+    print(f"transformers {transformers.__version__}: {peer:.0f} tokens a second at {BATCH}")
 
     figures = {}
     for precision in ["bf16", *arguments.precision]:
@@ -112,7 +99,9 @@ def main():
                 flags = ["--concurrency", concurrency, "--requests", 3 * concurrency]
                 (own,) = server.bench(*flags, "--prompt-tokens", PROMPT, "--max-tokens", ANSWER)
                 first, between = own["time_to_first_token_ms"], own["time_between_tokens_ms"]
-                figures[precision, concurrency] = own["tokens_per_second"], between["median"] / 1e3
+                # The mean, since tokens that arrive in bunches would flatter the median.
+                step = (own["seconds"] / 3 - first["median"] / 1e3) / (ANSWER - 1)
+                figures[precision, concurrency] = own["tokens_per_second"], step
                 print(
                     f"  {concurrency:3}: {own['tokens_per_second']:6.0f} tokens a second, "
                     f"first after {first['median']:.1f} ms, "
