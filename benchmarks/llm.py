@@ -8,6 +8,7 @@ It fails if a token differs, if decoding is under 1.5 times as fast, or if FP8 r
 import argparse
 import math
 import sys
+import tempfile
 import time
 from pydoc_data.topics import topics
 
@@ -66,8 +67,12 @@ def speed(folder, tokenizer, text):
         run(count)
         return time.perf_counter() - start
 
-    for precision in ("fp32", "bf16", "fp8", "int4"):
-        with Server(folder, "--device", "cpu", "--precision", precision, "--cache-tokens", 1024) as server:
+    # In fp32, weights that the checkpoint has in 16 bits stay so. This copy has 32.
+    widened = tempfile.TemporaryDirectory()
+    peer(folder, "fp32").save_pretrained(widened.name)
+    tokenizer.save_pretrained(widened.name)
+    for precision, files in [("fp32", widened.name), *((name, folder) for name in ("fp32", "bf16", "fp8", "int4"))]:
+        with Server(files, "--device", "cpu", "--precision", precision, "--cache-tokens", 1024) as server:
             runs = [lambda count: server.tokens([prompt], count)]
             if precision in TYPES:
                 runs.append(lambda count, model=peer(folder, precision): generate(model, prompt, count))  # noqa: B008
@@ -76,7 +81,7 @@ def speed(folder, tokenizer, text):
             32 / (min(long for long, _ in own) - min(short for _, short in own)) for own in zip(*turns, strict=True)
         ]
         beside = f", transformers {rates[1]:.1f}: {rates[0] / rates[1]:.2f}" if rates[1:] else ""
-        print(f"{precision}: {rates[0]:.1f} tokens a second{beside}")
+        print(f"{precision}{'' if files == folder else ', widened'}: {rates[0]:.1f} tokens a second{beside}")
         is_met &= not rates[1:] or rates[0] >= 1.5 * rates[1]
     return is_met
 

@@ -387,9 +387,9 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers():
     def answers(prompts):
         return [choice["token_ids"] for choice in server.complete(prompts, max_tokens=24, ignore_eos=True)["choices"]]
 
-    with Server(
-        folder, "--precision", "fp32", "--max-batch", 3, "--step-tokens", 4, "--cache-tokens", 80, SMALTI_NUM_THREADS=1
-    ) as server:
+    # This much arithmetic needs the system's compiler with its usual flags.
+    flags = ["--precision", "fp32", "--max-batch", 3, "--step-tokens", 4, "--cache-tokens", 80]
+    with Server(folder, *flags, SMALTI_NUM_THREADS=1, CC="") as server:
         assert [answers([text])[0] for text in texts] == expected
         assert answers(texts[:2]) == expected[:2]
         assert server.metrics()["preemptions_total"] == 0

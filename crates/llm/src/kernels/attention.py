@@ -52,7 +52,7 @@ def rope(q, k, v, angles, slots, queries, keys, values, epsilon, GROUP: tl.const
     query = rotated(q, row, asking, pairs, cos, sin, epsilon)
     key, value = rotated(k, row, heads, pairs, cos, sin, epsilon), halves(v, row, heads, pairs)
     for half in tl.static_range(2):
-        # Earlier tokens weigh this value by 0, which would not stop a NaN. They skip its key, so that carries the fault.
+        # Earlier tokens weigh this value by 0, which would not stop a NaN. They skip its key, so that takes the fault.
         depth, is_finite = half * HALF + pairs, tl.abs(value[half]) < 3e38
         place = slot // PAGE, heads, slot % PAGE, depth
         tl.store(at(queries, row, asking, depth), query[half])

@@ -15,16 +15,37 @@ import smalti.language as tl
 
 @smalti.jit
 def four_bits(w, scales, n, start, N):
-    """The 128 columns from `start` on."""
-    bytes = tl.load(at(w, n[:, None], start // 2 + tl.arange(0, 64)[None, :]), mask=n[:, None] < N, other=0)
+    """The bytes of the 128 columns from `start` on, and the grids of both halves."""
+    pairs = tl.load(at(w, n[:, None], start // 2 + tl.arange(0, 64)[None, :]), mask=n[:, None] < N, other=0)
     # As floats they travel ahead with the operands.
-    grids, half = at(scales, n, start // 64).to(tl.pointer_type(tl.float32)), tl.arange(0, 2)[None, :, None]
-    low, high = tl.load(grids, mask=n < N, other=0.0), tl.load(grids + 1, mask=n < N, other=0.0)
-    grid = tl.where(half == 0, low[:, None, None], high[:, None, None]).to(tl.int32, bitcast=True)
-    step, base = (grid << 16).to(tl.float32, bitcast=True), (grid & -65536).to(tl.float32, bitcast=True)
+    grids = at(scales, n, start // 64).to(tl.pointer_type(tl.float32))
+    return pairs.to(tl.int32), (tl.load(grids, mask=n < N, other=0.0), tl.load(grids + 1, mask=n < N, other=0.0))
+
+
+@smalti.jit
+def step_and_base(grid):
+    grid = grid.to(tl.int32, bitcast=True)
+    return (grid << 16).to(tl.float32, bitcast=True), (grid & -65536).to(tl.float32, bitcast=True)
+
+
+@smalti.jit
+def decoded(pairs, grids):
+    half = tl.arange(0, 2)[None, :, None]
+    step, base = step_and_base(tl.where(half == 0, grids[0][:, None, None], grids[1][:, None, None]))
     # A GPU's conversions have an eighth of the speed of its sums.
-    codes = (bytes.to(tl.int32)[:, None, :] >> 4 * half & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-    return tl.reshape(codes * step + base, (n.shape[0], 128))
+    codes = (pairs[:, None, :] >> 4 * half & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    return tl.reshape(codes * step + base, (pairs.shape[0], 128))
+
+
+@smalti.jit
+def thin_product(x, m, start, M, K, pairs, grids):
+    """For a few rows it is less work to apply the grids to the sums."""
+    total = 0.0
+    for half in tl.static_range(2):
+        a, (step, base) = block(x, m, start + 64 * half + tl.arange(0, 64), M, K), step_and_base(grids[half])
+        codes = (pairs >> 4 if half else pairs & 15).to(tl.float32)
+        total += tl.dot(a, codes.T, None, "ieee") * step[None, :] + tl.sum(a, 1)[:, None] * base[None, :]
+    return total
 
 
 @smalti.jit
@@ -38,14 +59,17 @@ def linear(x, x_scales, w, scales, out, owners, M, N, K, BM: tl.constexpr, BN: t
         expert, rows, depth = tl.maximum(owner, 0), tl.where(owner < 0, 0, M), tl.where(owner < 0, 0, K)
     w, scales = part(w, expert), part(scales, expert)
     IS_FP8: tl.constexpr = w[0].dtype.element_ty == tl.float8e4nv
+    IS_INT4: tl.constexpr = w[0].dtype.element_ty == tl.uint8
     # Tensor cores take only their left operand from registers, where the weights are decoded.
     SWAPS: tl.constexpr = x[0].dtype.element_ty == tl.bfloat16
     total = tl.zeros((BN, BM) if SWAPS else (BM, BN), tl.float32)
     for start in range(0, depth, BK):
         k = start + tl.arange(0, BK)
         a = block(x, m, k, M, K)
-        b = block(w, n, k, N, K) if scales is None or IS_FP8 else four_bits(w, scales, n, start, N)
-        if SWAPS and IS_FP8:
+        b = decoded(*four_bits(w, scales, n, start, N)) if IS_INT4 else block(w, n, k, N, K)
+        if IS_INT4 and BM <= 8:
+            total += thin_product(x, m, start, M, K, *four_bits(w, scales, n, start, N))
+        elif SWAPS and IS_FP8:
             total += tl.dot(b.to(a.dtype), a.T) * tl.load(at(scales, left // 128, start // 128))
         elif SWAPS:
             total = tl.dot(b.to(a.dtype), a.T, total)

@@ -71,6 +71,11 @@ def add_both(a, b, c, d):
 
 
 @smalti.jit
+def biased(x, bias, rows, N):
+    return x if bias is None else x + tl.load(bias + rows, rows < N)
+
+
+@smalti.jit
 def project(x, gain, w, scales, starts, biases, out, epsilon, N, K: tl.constexpr, PIECES: tl.constexpr,
             ADDS: tl.constexpr, WARPS: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr):
     """With a `gain`, x is normalised first. With two `starts` and `biases`, for gates and values, it is a SwiGLU."""
@@ -102,11 +107,9 @@ def project(x, gain, w, scales, starts, biases, out, epsilon, N, K: tl.constexpr
         else:
             sums = tl.reduce((tl.sum(sums[0], 2), tl.sum(sums[1], 2)), 0, add_both)
         rows = top + tl.arange(0, BN)
-        for part in tl.static_range(len(starts)):
-            total = sums[part] * inverse
-            if biases[part] is not None:
-                total += tl.load(biases[part] + rows, rows < N)
-            y = total if part == 0 else y * tl.sigmoid(y) * total
+        y = biased(sums[0] * inverse, biases[0], rows, N)
+        if len(starts) == 2:
+            y *= tl.sigmoid(y) * biased(sums[1] * inverse, biases[1], rows, N)
         if ADDS:
             # Nothing else adds to these elements. An atomic only spares the wait for their old values.
             tl.atomic_add(out + rows, y, rows < N, sem="relaxed")
