@@ -35,7 +35,9 @@ def peer(folder, precision):
 
 
 def generate(model, prompt, count):
-    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None)
+    # Without a mask it would hide the prompt's `<|im_end|>`, which is also the padding token.
+    inputs = {"input_ids": torch.tensor([prompt]), "attention_mask": torch.ones(1, len(prompt), dtype=torch.int64)}
+    tokens = model.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None)
     return tokens[0, len(prompt) :].tolist()
 
 

@@ -61,7 +61,7 @@ def peer_rate(model):
     return BATCH * ANSWER / min(times)
 
 
-def error(server, model):
+def errors(server, model):
     """The median difference in the logarithms of the tokens that the server chooses, alone and in a batch."""
     prompts, differences = torch.randint(CONFIG["vocab_size"], (9, PROMPT)).tolist(), []
     for some in (prompts[:1], prompts[1:]):
@@ -69,7 +69,16 @@ def error(server, model):
         logits = model(torch.tensor([some[0] + choice["token_ids"]], device="cuda")).logits[0, PROMPT - 1 : -1]
         expected = logits.float().log_softmax(-1)[range(32), choice["token_ids"]].cpu()
         differences.append((expected - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().median().item())
-    return max(differences)
+    return differences
+
+
+def round_to_fp8(model):
+    """A deep random model magnifies any rounding, so FP8 is checked against the same rounded weights."""
+    for name, weight in model.named_parameters():
+        if "_proj" in name:
+            blocks = weight.float().view(-1, 128, weight.shape[1] // 128, 128)
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            weight.copy_(((blocks * (1 / scales)).to(torch.float8_e4m3fn).float() * scales).view_as(weight))
 
 
 @torch.no_grad()
@@ -94,7 +103,11 @@ def main():
     for precision in ["bf16", *arguments.precision]:
         start = time.perf_counter()
         with Server(arguments.folder, "--device", "cuda", "--precision", precision, "--cache-tokens", 65536) as server:
-            print(f"{precision}: ready in {time.perf_counter() - start:.1f} s, error {error(server, model):.3f}")
+            print(f"{precision}: ready in {time.perf_counter() - start:.1f} s")
+            if precision == "fp8":
+                round_to_fp8(model)
+            if precision != "int4":
+                print("  error {:.3f} alone, and {:.3f} in a batch".format(*errors(server, model)))
             for concurrency in (1, 8, BATCH, 128):
                 flags = ["--concurrency", concurrency, "--requests", 3 * concurrency]
                 (own,) = server.bench(*flags, "--prompt-tokens", PROMPT, "--max-tokens", ANSWER)

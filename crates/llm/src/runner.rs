@@ -31,6 +31,8 @@ pub struct Runner {
     sampler: Sampler,
     /// The steps of single tokens, by their rows.
     replays: FxHashMap<u64, Sequence>,
+    /// Whether the kernels have been compiled.
+    is_warm: bool,
     stream: OwnStream,
     finished: Event,
     _memory: [Buffer; 4],
@@ -69,6 +71,7 @@ impl Runner {
             inputs,
             sampler: Sampler::new(target)?,
             replays: FxHashMap::default(),
+            is_warm: false,
             stream: OwnStream::new(target)?,
             finished: Event::new(target)?,
             _memory: memory,
@@ -130,6 +133,7 @@ impl Runner {
                 shapes.iter().try_for_each(|&shape| forward(kernels, &self.network, shape))
             })?)?;
         }
+        self.is_warm = true;
         kept.into_iter().try_for_each(|rows| self.replay(rows).map(drop))
     }
 
@@ -160,11 +164,16 @@ impl Runner {
         // the stream, and after a failure the runner is only dropped, which waits too.
         unsafe {
             self.inputs.send(stream)?;
-            match replayed {
-                Some(rows) => self.replay(rows)?.launch(stream, false)?,
-                None => self.launches(shape)?.iter().try_for_each(|it| it.variant.run(&it.call, stream))?,
+            if let Some(rows) = replayed {
+                self.replay(rows)?.launch(stream, false)?;
             }
             let kernels = Kernels::new(Queue::new(self.sizes.target, stream, &self.workspace), self.tuning);
+            match replayed {
+                Some(_) => {}
+                // The device starts on the first layer while the others are worked out.
+                None if self.is_warm => forward(&kernels, &self.network, shape)?,
+                None => self.launches(shape)?.iter().try_for_each(|it| it.variant.run(&it.call, stream))?,
+            }
             self.sampler.launch(&kernels, &self.network.scratch.logits, stream)?;
             Ok(self.finished.record(stream)?)
         }
