@@ -45,11 +45,14 @@ impl Kernels<'_> {
         let parts = &projection.parts[..if ending == Ending::Gated { 2 } else { 1 }];
         let outputs = if ending == Ending::Gated { parts[0].rows } else { projection.outputs() };
         let pieces = w.values.shape()[1] * w.values.element_bytes() / 16;
-        // A thread holds about 32 inputs and up to 16 pieces, and then a multiprocessor has registers for 12 warps.
+        // A thread holds about 32 inputs and up to 128 weights. A multiprocessor then has registers for 16 warps, but
+        // for 12 where a norm's gains wait beside weights of 8 bits or more.
         let warps = inputs.div_ceil(1024).next_power_of_two().min(if inputs <= 16384 { 8 } else { 16 });
-        let each = pieces.div_ceil(32 * warps);
-        let rows = 1 << (16 / (each * parts.len() as u64)).clamp(1, 4).ilog2();
-        let programs = self.tuning.processors * (12 / warps).max(1);
+        let (each, is_int4) = (pieces.div_ceil(32 * warps), w.values.element() == DType::UINT8);
+        let held = each * parts.len() as u64 * if is_int4 { 32 } else { 16 / w.values.element_bytes() };
+        let rows = 1 << (128 / held).clamp(1, 4).ilog2();
+        let resident = if norm.is_some() && !is_int4 { 12 } else { 16 };
+        let programs = self.tuning.processors * (resident / warps).max(1);
         let mut call = Call::over([outputs.div_ceil(rows).min(programs), 1, 1])?;
         call.pointer(x).pointer(norm.map(|(gain, _)| gain)).fixed_array(&w.values);
         match &w.scales {
