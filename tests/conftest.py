@@ -14,8 +14,9 @@ ROOT = pathlib.Path(__file__).parent.parent
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 needs_gpu = pytest.mark.skipif(not HAS_HOPPER, reason="no Hopper GPU")
 
-# The engine's tests build their models with it.
+# The tests of the engine and of language models build their models with these.
 collect_ignore_glob = [] if importlib.util.find_spec("onnx") else ["test_engine*.py"]
+collect_ignore = [] if importlib.util.find_spec("transformers") else ["test_llm.py"]
 
 # The tensors are small and the workers already fill the cores, so PyTorch's own threads would only spin.
 if "PYTEST_XDIST_WORKER" in os.environ:
