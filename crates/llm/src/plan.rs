@@ -109,10 +109,6 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn precision(&self) -> Precision {
-        self.precision
-    }
-
     fn sizes(&self, target: Target, weights: &Weights) -> Result<Sizes> {
         let (options, architecture) = (&self.options, target.chip()?.map(|chip| chip.architecture));
         let cache = if self.precision == Precision::Fp32 { DType::FP32 } else { DType::BF16 };

@@ -91,6 +91,15 @@ impl Runner {
         Some(rounded.min(self.sizes.max_batch))
     }
 
+    /// Launches into the runner's stream.
+    ///
+    /// # Safety
+    /// As for [`Queue::new`].
+    unsafe fn kernels(&self) -> Kernels<'_> {
+        // SAFETY: the stream is the target's, and the rest is the caller's promise.
+        Kernels::new(unsafe { Queue::new(self.sizes.target, self.stream.stream(), &self.workspace) }, self.tuning)
+    }
+
     fn record(&self, work: impl FnOnce(&Kernels) -> Result<()>) -> Result<Vec<Planned>> {
         let planned = RefCell::default();
         work(&Kernels::new(Queue::recording(self.sizes.target, &self.workspace, &planned), self.tuning))?;
@@ -164,17 +173,13 @@ impl Runner {
         // the stream, and after a failure the runner is only dropped, which waits too.
         unsafe {
             self.inputs.send(stream)?;
-            if let Some(rows) = replayed {
-                self.replay(rows)?.launch(stream, false)?;
-            }
-            let kernels = Kernels::new(Queue::new(self.sizes.target, stream, &self.workspace), self.tuning);
             match replayed {
-                Some(_) => {}
+                Some(rows) => self.replay(rows)?.launch(stream, false)?,
                 // The device starts on the first layer while the others are worked out.
-                None if self.is_warm => forward(&kernels, &self.network, shape)?,
+                None if self.is_warm => forward(&self.kernels(), &self.network, shape)?,
                 None => self.launches(shape)?.iter().try_for_each(|it| it.variant.run(&it.call, stream))?,
             }
-            self.sampler.launch(&kernels, &self.network.scratch.logits, stream)?;
+            self.sampler.launch(&self.kernels(), &self.network.scratch.logits, stream)?;
             Ok(self.finished.record(stream)?)
         }
     }

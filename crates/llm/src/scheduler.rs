@@ -173,7 +173,7 @@ impl Scheduler {
         self.preempted = preempted.into();
     }
 
-    pub fn end(&mut self, mut sequence: Sequence, finish: Finish) {
+    fn end(&mut self, mut sequence: Sequence, finish: Finish) {
         sequence.release(&mut self.pages);
         self.outbox.push(sequence.end(finish));
         self.ended += 1;

@@ -9,7 +9,7 @@ use crate::penalties::Penalties;
 use crate::{Event, Finish, Listener, Refusal, Request, Score, Token};
 
 /// The most tokens that a [`Score`] may list.
-pub const MOST_LOGPROBS: usize = 1024;
+const MOST_LOGPROBS: usize = 1024;
 
 /// An event that has not been handed over yet.
 pub struct Letter(Arc<Mutex<Listener>>, Event);
